@@ -1,0 +1,48 @@
+"""Reading users' files, and writing ours without ever leaving half of one."""
+
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from mlir_rl.errors import MlirRLError
+
+AnyPath = str | os.PathLike[str]
+MAX_FILE_BYTES = 2 << 30
+
+
+def read_text(path: AnyPath) -> str:
+    try:
+        if Path(path).stat().st_size > MAX_FILE_BYTES:
+            raise MlirRLError(f"{path}: the file is larger than the limit of {MAX_FILE_BYTES >> 30} GiB")
+        return Path(path).read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise MlirRLError(f"{path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise MlirRLError(f"{path}: not UTF-8 text (byte {error.start}); save it as UTF-8") from None
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a temporary path that takes the place of `path` once the block succeeds."""
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}.draft")
+    try:
+        yield draft
+        draft.replace(path)
+    except OSError as error:
+        raise MlirRLError(f"{path}: cannot write it: {error.strerror}") from None
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as draft:
+        draft.write_text(text, encoding="utf-8")
+
+
+def packaged(folder: str) -> Path:
+    """`conf` or `envs`: inside the package in a wheel, beside it in a checkout."""
+    package = Path(__file__).parent
+    installed = package / "_data" / folder
+    return installed if installed.is_dir() else package.parent / folder
