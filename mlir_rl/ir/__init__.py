@@ -1,0 +1,1 @@
+"""Programs as data: ops, loops and accesses, read through the MLIR bindings."""

@@ -1,0 +1,141 @@
+"""Small conveniences over the MLIR Python bindings."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from mlir import ir
+from mlir.dialects.transform import interpreter
+from mlir.passmanager import PassManager
+
+from mlir_rl.errors import ProgramError
+
+MAX_NESTING = 200
+TAG = "tag"
+ANY_OP = "!transform.any_op"
+_DIALECTS = ["arith", "bufferization", "func", "linalg", "llvm", "memref", "tensor"]
+
+
+@contextmanager
+def fresh_context() -> Iterator[None]:
+    """A context never frees its attributes and renames clashing resources, so none outlives its job."""
+    with ir.Context(load_on_create_dialects=_DIALECTS) as context, ir.Location.unknown():
+        context.enable_multithreading(False)  # its threads would not survive a vector environment's fork
+        yield
+
+
+def parse(code: str, origin: str) -> ir.Module:
+    """Parse and verify a user's text in the current context."""
+    _check_nesting(code, origin)
+    try:
+        return ir.Module.parse(code)
+    except ir.MLIRError as error:
+        raise ProgramError(describe(error, origin)) from None
+
+
+def _check_nesting(code: str, origin: str) -> None:
+    """MLIR's parser recurses, and a stack overflow would take the process down."""
+    others = bytes(set(range(256)) - set(b"([{<)]}>"))
+    plain = code.encode().replace(b"->", b"").replace(b">=", b"").replace(b"<=", b"")
+    brackets = np.frombuffer(plain.translate(None, others), np.uint8)
+    depth = np.cumsum(np.where(np.isin(brackets, list(b"([{<")), 1, -1))
+    if depth.max(initial=0) > MAX_NESTING:
+        raise ProgramError(f"{origin}: brackets nest deeper than the limit of {MAX_NESTING}")
+
+
+def describe(error: ir.MLIRError, origin: str) -> str:
+    if not error.error_diagnostics:
+        return f"{origin}: {error.message}"
+    first = error.error_diagnostics[0]
+    return f"{place(first.location, origin)}: {first.message.strip()}"
+
+
+def place(location: ir.Location, origin: str) -> str:
+    while location.is_a_callsite():
+        location = location.callee
+    if location.is_a_file() and location.filename == "-":
+        return f"{origin}:{location.start_line}:{location.start_col}"
+    return origin
+
+
+def run_passes(root: ir.Module | ir.Operation, pipeline: str) -> None:
+    PassManager.parse(f"{root.operation.name}({pipeline})", root.context).run(root.operation)
+
+
+def run_transform(payload: ir.Operation, body: str) -> None:
+    """Run transform-dialect ops, in which `%root` is the payload."""
+    script = ir.Module.parse(
+        "module attributes {transform.with_named_sequence} {\n"
+        "transform.named_sequence @__transform_main(%root: !transform.any_op {transform.readonly}) {\n"
+        f"{body}\ntransform.yield\n}}\n}}",
+        payload.context,
+    )
+    interpreter.apply_named_sequence(payload, script.body.operations[0], script)
+
+
+def walk(root: Any) -> list[ir.Operation]:
+    """`root` and all ops inside it, in program order."""
+    found = []
+
+    def visit(op: ir.Operation) -> ir.WalkResult:
+        found.append(op.operation)
+        return ir.WalkResult.ADVANCE
+
+    root.operation.walk(visit, ir.WalkOrder.PRE_ORDER)
+    return found
+
+
+def is_linalg(op: ir.Operation) -> bool:
+    return op.name.startswith("linalg.") and op.name not in ("linalg.yield", "linalg.index")
+
+
+def linalg_ops(root: Any) -> list[ir.Operation]:
+    return [op for op in walk(root) if is_linalg(op)]
+
+
+def tagged_ops(root: Any) -> dict[str, ir.Operation]:
+    return {op.attributes[TAG].value: op for op in linalg_ops(root) if TAG in op.attributes}
+
+
+def body_of(op: ir.Operation) -> ir.Block:
+    return op.regions[0].blocks[0]
+
+
+def defining_op(value: ir.Value) -> ir.Operation | None:
+    return None if isinstance(value.owner, ir.Block) else value.owner.operation
+
+
+def defined_by(value: ir.Value, *names: str) -> bool:
+    op = defining_op(value)
+    return op is not None and op.name in names
+
+
+def users(value: ir.Value) -> list[ir.Operation]:
+    return [use.owner.operation for use in value.uses]
+
+
+def create(name: str, operands: Sequence[ir.Value] = (), result: ir.Type | None = None, **attributes: Any) -> ir.Value:
+    """Insert an op at the current insertion point, and give its result if it has one."""
+    results = [] if result is None else [result]
+    op = ir.Operation.create(name, results=results, operands=list(operands), attributes=attributes)
+    return op.results[0] if results else None
+
+
+def segments(*sizes: int) -> dict[str, ir.Attribute]:
+    return {"operandSegmentSizes": ir.DenseI32ArrayAttr.get(list(sizes))}
+
+
+def integer(value: int, type_: ir.Type) -> ir.Value:
+    return create("arith.constant", result=type_, value=ir.IntegerAttr.get(type_, value))
+
+
+def shape_and_element(type_: ir.Type) -> tuple[tuple[int, ...], ir.Type]:
+    if isinstance(type_, ir.RankedTensorType | ir.MemRefType):
+        return tuple(type_.shape), type_.element_type
+    return (), type_
+
+
+def has_static_strides(type_: ir.MemRefType) -> bool:
+    strides, _ = type_.get_strides_and_offset()
+    return ir.ShapedType.get_dynamic_stride_or_offset() not in strides

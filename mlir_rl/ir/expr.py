@@ -1,0 +1,144 @@
+"""The scalar computation of an op, as a graph of expressions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from mlir_rl.ir.index import Index, weighted_sum
+
+
+def element_bytes(element: str) -> int:
+    """The storage size of an MLIR scalar type such as `f32`, `i1` or `index`."""
+    return 8 if element == "index" else max(1, int(element.lstrip("bfisu")) // 8)
+
+
+def row_major_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+
+
+class Tensor(NamedTuple):
+    """A tensor, memref or scalar that ops read or write. The name is unique in its program."""
+
+    name: str
+    shape: tuple[int, ...]
+    element: str
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * element_bytes(self.element)
+
+    @property
+    def type_text(self) -> str:
+        return "x".join([*map(str, self.shape), self.element])
+
+
+@dataclass(frozen=True)
+class Access:
+    """One element of a tensor for each iteration."""
+
+    tensor: Tensor
+    indices: tuple[Index, ...]
+
+    @property
+    def type(self) -> str:
+        return self.tensor.element
+
+    @cached_property
+    def flat(self) -> Index:
+        """The element's position in a dense row-major buffer."""
+        return weighted_sum(zip(self.indices, row_major_strides(self.tensor.shape), strict=True))
+
+    @cached_property
+    def loops(self) -> frozenset[int]:
+        return self.flat.loops
+
+    def matrix(self, loop_count: int) -> list[list[int]]:
+        """A row for each tensor dimension: each loop's coefficient, then the constant. Digits are left out."""
+        return [[*(index.strides.get(loop, 0) for loop in range(loop_count)), index.offset] for index in self.indices]
+
+    def substitute(self, loops: Mapping[int, Index]) -> Access:
+        return Access(self.tensor, tuple(index.substitute(loops) for index in self.indices))
+
+    def __str__(self) -> str:
+        return f"{self.tensor.name}[{', '.join(map(str, self.indices))}]"
+
+
+@dataclass(frozen=True)
+class Constant:
+    attribute: str
+    """As MLIR writes it: `1.5 : f32`."""
+    type: str
+
+
+@dataclass(frozen=True)
+class Position:
+    """The value of an index expression (`linalg.index`)."""
+
+    index: Index
+    type: str = "index"
+
+
+@dataclass(frozen=True)
+class Carried:
+    """The running value of one of a reduction's accumulators."""
+
+    slot: int
+    type: str
+
+
+@dataclass(frozen=True, eq=False)
+class Apply:
+    """An `arith` or `math` op. Compared by identity: by value, shared operands would be visited exponentially."""
+
+    name: str
+    operands: tuple[Expr, ...]
+    type: str
+    attributes: tuple[tuple[str, str], ...] = ()
+
+
+Expr = Access | Constant | Position | Carried | Apply
+
+
+def postorder(roots: Iterable[Expr]) -> list[Expr]:
+    """Every node once, operands first. Iterative, since bodies may be thousands of ops deep."""
+    done: dict[Expr, None] = {}
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        node, expanded = stack.pop()
+        if node in done:
+            continue
+        if expanded or not isinstance(node, Apply):
+            done[node] = None
+        else:
+            stack.append((node, True))
+            stack.extend((operand, False) for operand in reversed(node.operands))
+    return list(done)
+
+
+def rewrite(roots: Sequence[Expr], change: Callable[[Expr], Expr]) -> tuple[Expr, ...]:
+    """Rebuild the graph from its leaves, passing each node through `change`."""
+    new: dict[Expr, Expr] = {}
+    for node in postorder(roots):
+        if isinstance(node, Apply):
+            operands = tuple(new[operand] for operand in node.operands)
+            new[node] = change(Apply(node.name, operands, node.type, node.attributes))
+        else:
+            new[node] = change(node)
+    return tuple(new[root] for root in roots)
+
+
+def substitute_loops(roots: Sequence[Expr], loops: Mapping[int, Index]) -> tuple[Expr, ...]:
+    def change(node: Expr) -> Expr:
+        if isinstance(node, Access):
+            return node.substitute(loops)
+        return Position(node.index.substitute(loops)) if isinstance(node, Position) else node
+
+    return rewrite(roots, change)
+
+
+def accesses_in(nodes: Iterable[Expr]) -> tuple[Access, ...]:
+    return tuple(node for node in nodes if isinstance(node, Access))

@@ -1,0 +1,90 @@
+"""Reading a function's linalg ops, and which of them feeds which."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
+
+from mlir import ir
+
+from mlir_rl.errors import ProgramError
+from mlir_rl.ir.aliasing import allocation_of
+from mlir_rl.ir.bindings import TAG, defining_op, place, shape_and_element, tagged_ops, users
+from mlir_rl.ir.expr import Tensor
+from mlir_rl.ir.generic import Generic, UnschedulableError, outer_values
+from mlir_rl.ir.operation import Operation
+
+
+def read_operations(
+    function: ir.Operation, names: Mapping[str, str], origin: str
+) -> tuple[dict[str, Operation], frozenset[Tensor]]:
+    """The ops by tag, and the results that something other than a schedulable op uses."""
+    tensors: dict[ir.Value, Tensor] = {}
+
+    def tensor_of(value: ir.Value) -> Tensor:
+        if value not in tensors:
+            shape, element = shape_and_element(value.type)
+            tensors[value] = Tensor(f"t{len(tensors)}", shape, str(element))
+        return tensors[value]
+
+    ops = tagged_ops(function)
+    blocks: dict[ir.Block, int] = {}
+    writers: dict[object, dict[str, None]] = defaultdict(dict)
+    operations = {}
+    for tag, op in ops.items():
+        try:
+            generic = Generic(op, tensor_of)
+        except UnschedulableError as error:
+            raise ProgramError(f"{place(op.location, origin)}: {error}") from None
+        try:
+            compute, obstacle = generic.compute(), None
+        except UnschedulableError as error:
+            compute, obstacle = None, str(error)
+        values = outer_values(op)
+        producers = {producer: None for value in values for producer in _writers_of(value, writers)}
+        for value in generic.written:
+            writers[_storage(value)] = {tag: None}
+        operations[tag] = Operation(
+            tag=tag,
+            operation_name=names[tag],
+            loops=generic.loops,
+            loads=generic.loads,
+            stores=generic.stores,
+            op_count=generic.arithmetic(),
+            producers=tuple(producers),
+            consumers=(),
+            operands=tuple(map(tensor_of, values)),
+            block=blocks.setdefault(op.block, len(blocks)),
+            on_tensors=len(op.results) > 0,
+            compute=compute,
+            obstacle=obstacle,
+        )
+
+    consumers = defaultdict(list)
+    for operation in operations.values():
+        for producer in operation.producers:
+            consumers[producer].append(operation.tag)
+    schedulable = {ops[tag] for tag, operation in operations.items() if operation.compute}
+    escaping = frozenset(
+        tensor_of(result) for op in ops.values() for result in op.results if not schedulable.issuperset(users(result))
+    )
+    return {tag: replace(op, consumers=tuple(consumers[tag])) for tag, op in operations.items()}, escaping
+
+
+def _storage(value: ir.Value) -> object:
+    return allocation_of(value) if isinstance(value.type, ir.MemRefType) else value
+
+
+def _writers_of(value: ir.Value, writers: dict[object, dict[str, None]]) -> dict[str, None]:
+    """The tags of the ops whose output reaches `value`, through any reshapes, pads and slices."""
+    found: dict[str, None] = {}
+    pending, seen = [value], {value}
+    while pending:
+        value = pending.pop()
+        op = defining_op(value)
+        if _storage(value) in writers:
+            found |= writers[_storage(value)]
+        elif op is not None and TAG not in op.attributes:
+            fresh = [operand for operand in op.operands if operand not in seen]
+            seen.update(fresh)
+            pending.extend(fresh)
+    return found

@@ -1,0 +1,117 @@
+"""A linalg program, read once into plain data."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+from mlir import ir
+
+from mlir_rl.errors import ProgramError
+from mlir_rl.files import AnyPath, read_text
+from mlir_rl.ir.bindings import (
+    ANY_OP,
+    describe,
+    fresh_context,
+    linalg_ops,
+    parse,
+    place,
+    run_passes,
+    run_transform,
+    tagged_ops,
+)
+from mlir_rl.ir.convention import KERNEL, adopt_convention
+from mlir_rl.ir.entry import isolate_entry, tag_ops
+from mlir_rl.ir.expr import Tensor
+from mlir_rl.ir.graph import read_operations
+from mlir_rl.ir.operation import Operation
+from mlir_rl.ir.signature import Signature
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Program:
+    """A static-shaped linalg program. Make one with `from_file` or `from_text`."""
+
+    name: str
+    origin: str
+    """What error messages call it: its path, or else its name."""
+    code: str
+    """The entry function as written, with calls inlined and a `tag` on each linalg op."""
+    operations: Mapping[str, Operation]
+    """By tag, in program order."""
+    signature: Signature
+    kernel_code: str = field(repr=False)
+    escaping: frozenset[Tensor]
+
+    @classmethod
+    def from_file(cls, path: AnyPath, entry: str | None = None) -> Program:
+        return _read(read_text(path), entry, Path(path).stem, str(path))
+
+    @classmethod
+    def from_text(cls, code: str, entry: str | None = None, name: str = "program") -> Program:
+        return _read(code.removeprefix("\ufeff"), entry, name, name)
+
+    @cached_property
+    def hash(self) -> str:
+        """Equal for programs that differ only in names, comments, layout on the page or timing harness."""
+        return hashlib.sha256(self.kernel_code.encode()).hexdigest()
+
+    @cached_property
+    def family(self) -> str:
+        """The family of the op that does the most arithmetic."""
+        return max(self.operations.values(), key=lambda operation: operation.flops).family
+
+    @cached_property
+    def flops(self) -> int:
+        return sum(operation.flops for operation in self.operations.values())
+
+    def __repr__(self) -> str:
+        return f"<Program {self.name}: {len(self.operations)} linalg ops>"
+
+    def __reduce__(self) -> tuple[object, ...]:
+        # Reading the text again is quick, and pickle would recurse through deep bodies.
+        return _read, (self.code, None, self.name, self.origin)
+
+    def __deepcopy__(self, memo: object) -> Program:
+        return self
+
+
+def _read(text: str, entry: str | None, name: str, origin: str) -> Program:
+    with fresh_context():
+        module = parse(text, origin)
+        try:
+            function = isolate_entry(module, entry, origin)
+            code = str(module)
+            names = {tag: op.name for tag, op in tagged_ops(function).items()}
+            _generalize(function, origin)
+            signature = adopt_convention(function, origin)
+            _drop_names(module, function)
+            operations, escaping = read_operations(function, names, origin)
+        except ir.MLIRError as error:
+            raise ProgramError(describe(error, origin)) from None
+        return Program(name, origin, code, operations, signature, str(module), escaping)
+
+
+def _generalize(function: ir.Operation, origin: str) -> None:
+    """Spell every named op as the generic that it stands for, which has the same loops."""
+    # Unlike the pass, the transform op erases no dead op, so the tags stay where they were.
+    run_transform(
+        function,
+        f"%ops = transform.structured.match interface{{LinalgOp}} in %root : ({ANY_OP}) -> {ANY_OP}\n"
+        f"transform.structured.generalize %ops : ({ANY_OP}) -> {ANY_OP}",
+    )
+    for op in linalg_ops(function):
+        if op.name != "linalg.generic":
+            raise ProgramError(f"{place(op.location, origin)}: {op.name} cannot be lowered to loops")
+    tag_ops(function)
+
+
+def _drop_names(module: ir.Module, function: ir.Operation) -> None:
+    """Remove what does not change the computation, so that the hash sees content alone."""
+    for name in list(module.operation.attributes):
+        del module.operation.attributes[name]
+    run_passes(module, "symbol-dce")
+    function.attributes["sym_name"] = ir.StringAttr.get(KERNEL)

@@ -1,0 +1,53 @@
+"""The buffers that a compiled program takes and fills."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+DTYPES = {
+    "f16": "float16",
+    "f32": "float32",
+    "f64": "float64",
+    "i1": "bool",
+    "index": "int64",
+    **{f"{sign}i{bits}": f"int{bits}" for sign in ("", "s") for bits in (8, 16, 32, 64)},
+    **{f"ui{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+}
+
+
+@dataclass(frozen=True)
+class Buffer:
+    shape: tuple[int, ...]
+    element: str
+    seed: int | None = None
+    """For a result that the program updates in place: the argument whose copy it starts as."""
+
+    @property
+    def dtype(self) -> np.dtype[np.generic]:
+        return np.dtype(DTYPES[self.element])
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def __str__(self) -> str:
+        return "x".join([*map(str, self.shape), self.element])
+
+
+@dataclass(frozen=True)
+class Signature:
+    """Compiled code takes a pointer to each of these buffers, in order, and last a pointer to its workspace."""
+
+    arguments: tuple[Buffer, ...]
+    weights: tuple[Buffer, ...]
+    """Tensors that the program reads without ever setting them."""
+    results: tuple[Buffer, ...]
+
+    @property
+    def inputs(self) -> tuple[Buffer, ...]:
+        return self.arguments + self.weights
+
+    @property
+    def bytes(self) -> int:
+        return sum(buffer.bytes for buffer in self.inputs + self.results)
