@@ -1,0 +1,25 @@
+"""One file per transformation."""
+
+from mlir_rl.schedule.actions.flatten import Flatten
+from mlir_rl.schedule.actions.fuse import Fuse
+from mlir_rl.schedule.actions.fuse_tile import FuseTile
+from mlir_rl.schedule.actions.img2col import Img2col
+from mlir_rl.schedule.actions.interchange import Interchange
+from mlir_rl.schedule.actions.parallelize import Parallelize
+from mlir_rl.schedule.actions.stop import Stop
+from mlir_rl.schedule.actions.tile import Tile
+from mlir_rl.schedule.actions.vectorize import Vectorize
+from mlir_rl.schedule.transformation import Transformation
+
+_LISTED: list[type[Transformation]] = [
+    Tile,
+    Interchange,
+    Parallelize,
+    Img2col,
+    Flatten,
+    Fuse,
+    FuseTile,
+    Vectorize,
+    Stop,
+]
+ACTIONS = {action.name: action for action in _LISTED}

@@ -1,0 +1,135 @@
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Self
+
+from mlir_rl.errors import ScheduleError
+from mlir_rl.ir.compute import Compute
+from mlir_rl.ir.expr import Access, Expr, rewrite, substitute_loops
+from mlir_rl.ir.index import Index
+from mlir_rl.schedule.actions.flatten import TOUCHED
+from mlir_rl.schedule.nest import Nest
+from mlir_rl.schedule.state import State
+from mlir_rl.schedule.transformation import Choice, Decisions, Menu, Transformation, require
+
+MAX_FUSED_NODES = 512
+
+
+@dataclass(frozen=True)
+class Fuse(Transformation):
+    """Compute a producer inside the body, with no buffer between.
+
+    An elementwise producer is evaluated where it is read; a fill becomes the accumulators' starting value. A
+    reduction takes over the loops, and the current op becomes its epilogue.
+    """
+
+    name = "fuse"
+    commutes_within = "fuse"
+    producer: str
+
+    @classmethod
+    def parse(cls, arguments: Sequence[str]) -> Self:
+        if len(arguments) != 1:
+            raise ScheduleError("expected one producer, such as operation_0")
+        return cls(arguments[0])
+
+    def arguments(self) -> list[str]:
+        return [self.producer]
+
+    @classmethod
+    def refusal(cls, state: State) -> str | None:
+        return None if state.nest.untouched else TOUCHED
+
+    @classmethod
+    def producer_refusal(cls, state: State, producer: Nest) -> str | None:
+        nest = state.nest
+        if producer.confined:
+            return f"{producer.tag} is already computed tile by tile"
+        reads = len(_reads_of(nest.compute, producer.compute))
+        if len(nest.compute.nodes) + reads * len(producer.compute.nodes) > MAX_FUSED_NODES:
+            return f"the fused body would have more than {MAX_FUSED_NODES} ops"
+        if not producer.compute.updates:
+            return None
+        if nest.compute.updates:
+            return "both ops are reductions"
+        if state.readers_of(producer) != {nest.tag}:
+            return f"{producer.tag} is a reduction that other ops use too"
+        if _loop_map(nest.compute, producer.compute) is None:
+            return f"the op does not read each element of {producer.tag} exactly once"
+        return None
+
+    @classmethod
+    def decide(cls, state: State, menu: Menu) -> Decisions[Self]:
+        offers: dict[str, int] = {}
+        for position, access in enumerate(state.nest.compute.reads[: menu.max_operands]):
+            producer = state.producer_of(access.tensor)
+            if producer and len(producer.tile) <= menu.max_loops and not cls.producer_refusal(state, producer):
+                offers.setdefault(producer.tag, position)
+        chosen = yield Choice("operand", tuple(offers.values()))
+        return cls(next(tag for tag, position in offers.items() if position == chosen))
+
+    def find_producer(self, state: State) -> Nest:
+        found = (state.producer_of(tensor) for tensor in state.nest.compute.read_tensors)
+        producers = {producer.tag: producer for producer in found if producer}
+        if self.producer not in producers:
+            raise ScheduleError(f"the producers within reach are: {', '.join(producers) or 'none'}")
+        require(self.producer_refusal(state, producers[self.producer]))
+        return producers[self.producer]
+
+    def apply(self, state: State) -> State:
+        nest, producer = state.nest, self.find_producer(state)
+        if producer.compute.updates:
+            fused = _as_epilogue(state, producer)
+        else:
+            fused = nest.computing(_inlined(nest.compute, producer.compute))
+        unused = state.readers_of(producer) == {nest.tag}
+        return state.rewired([replace(fused, fused=(*nest.fused, producer.tag))], [producer.tag] if unused else [])
+
+
+def _reads_of(consumer: Compute, producer: Compute) -> dict[Access, int]:
+    """Each access to a result of `producer`, with that result's number."""
+    numbers = {output.tensor: number for number, output in enumerate(producer.outputs)}
+    return {access: numbers[access.tensor] for access in consumer.reads if access.tensor in numbers}
+
+
+@lru_cache(maxsize=4096)
+def _inlined(consumer: Compute, producer: Compute) -> Compute:
+    values: dict[Expr, Expr] = {}
+    for access, number in _reads_of(consumer, producer).items():
+        pairs = zip(producer.outputs[number].indices, access.indices, strict=True)
+        loops = {written.loop: read for written, read in pairs if written.loop is not None}
+        (values[access],) = substitute_loops([producer.results[number]], loops)
+    return consumer.rewritten(lambda node: values.get(node, node))
+
+
+@lru_cache(maxsize=4096)
+def _loop_map(consumer: Compute, producer: Compute) -> dict[int, Index] | None:
+    """The consumer's loops in terms of the producer's, if the two correspond one to one."""
+    wanted = {loop for loop, extent in enumerate(consumer.extents) if extent > 1}
+    maps = []
+    for access, number in _reads_of(consumer, producer).items():
+        dims = zip(access.indices, producer.outputs[number].indices, access.tensor.shape, strict=True)
+        pairs = [(read.loop, written) for read, written, size in dims if size > 1]
+        maps.append({loop: written for loop, written in pairs if loop is not None})
+        if len(maps[-1]) < len(pairs) or maps[-1].keys() != wanted or maps[-1] != maps[0]:
+            return None
+    return maps[0]
+
+
+@lru_cache(maxsize=4096)
+def _with_epilogue(consumer: Compute, producer: Compute) -> Compute:
+    loops = _loop_map(consumer, producer)
+    assert loops is not None
+    moved = consumer.substitute(loops, producer.loops)
+    values: dict[Expr, Expr] = {access: producer.results[n] for access, n in _reads_of(moved, producer).items()}
+    return replace(producer, outputs=moved.outputs, results=rewrite(moved.results, lambda node: values.get(node, node)))
+
+
+def _as_epilogue(state: State, producer: Nest) -> Nest:
+    nest = state.nest
+    fused = Nest.of(nest.tag, _with_epilogue(nest.compute, producer.compute))
+    if nest.site is None:
+        return fused
+    loops = _loop_map(nest.compute, producer.compute) or {}
+    binding = tuple((own, host) for loop, host in nest.site.binding for own in loops[loop].loops)
+    return fused.confined_to(nest.site._replace(binding=binding), state.nests[nest.site.host])

@@ -1,0 +1,65 @@
+from dataclasses import dataclass
+
+from mlir_rl.ir.index import loop_index
+from mlir_rl.schedule.actions.fuse import Fuse
+from mlir_rl.schedule.nest import Nest, Site
+from mlir_rl.schedule.state import State
+
+
+@dataclass(frozen=True)
+class FuseTile(Fuse):
+    """Compute a producer one tile at a time, in a small buffer, just before that tile is read.
+
+    The producer stays an op of its own, and is scheduled within the tile when its turn comes.
+    """
+
+    name = "fuse_tile"
+    commutes_within = "fuse_tile"
+
+    @classmethod
+    def refusal(cls, state: State) -> str | None:
+        return None if state.nest.bands or state.nest.confined else "tile the op first"
+
+    @classmethod
+    def producer_refusal(cls, state: State, producer: Nest) -> str | None:
+        site = _site(state, producer)
+        return site if isinstance(site, str) else None
+
+    def apply(self, state: State) -> State:
+        producer = self.find_producer(state)
+        site = _site(state, producer)
+        assert isinstance(site, Site)
+        return state.with_nest(producer.confined_to(site, state.nests[site.host]))
+
+
+def _site(state: State, producer: Nest) -> Site | str:
+    """Where `producer` would go, or why it cannot."""
+    nest = state.nest
+    place = nest.site[:2] if nest.site and not nest.bands else (nest.tag, len(nest.bands))
+    host, level = state.nests[place[0]], place[1]
+    readers = state.readers_of(producer)
+    if producer.confined:
+        return f"{producer.tag} is already computed tile by tile"
+    if readers is None:
+        return f"{producer.tag} is used outside linalg"
+    outputs = {output.tensor: output for output in producer.compute.outputs}
+    if any(packing.access.tensor in outputs and packing.level < level for packing in host.packings):
+        return f"{producer.tag} is packed outside this tile"
+
+    tiled = [loop for loop, size in enumerate(host.tile_at(level)) if size < host.compute.extents[loop]]
+    candidates = {loop: set(range(len(producer.tile))) for loop in tiled}
+    for reader in (state.nests[tag] for tag in readers):
+        if reader is host:
+            own_loop = {loop: loop for loop in tiled}
+        elif reader.site and reader.site[:2] == place:
+            own_loop = {host_loop: loop for loop, host_loop in reader.site.binding}
+        else:
+            return f"{reader.tag} reads {producer.tag} too, outside this tile"
+        for access in (access for access in reader.compute.reads if access.tensor in outputs):
+            dims = list(zip(access.indices, outputs[access.tensor].indices, strict=True))
+            for loop in tiled:
+                candidates[loop] &= {written.loop for read, written in dims if read == loop_index(own_loop[loop])}
+    binding = {min(found): loop for loop, found in candidates.items() if found}
+    if len(binding) < len(tiled):
+        return f"tiles would overlap in {producer.tag}: each tiled loop must index it directly"
+    return Site(*place, tuple(sorted(binding.items())))

@@ -1,0 +1,74 @@
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+from mlir_rl.errors import ScheduleError
+from mlir_rl.schedule.nest import Nest
+from mlir_rl.schedule.state import State
+from mlir_rl.schedule.transformation import Choice, Decisions, Menu, Transformation, check_loops, parse_loop
+
+
+@dataclass(frozen=True)
+class Interchange(Transformation):
+    """Order the inner loops, and so any later band. Loops left out follow in their present order."""
+
+    name = "interchange"
+    commutes_within = "level"
+    overrides_itself = True
+    order: tuple[int, ...]
+
+    @classmethod
+    def parse(cls, arguments: Sequence[str]) -> Self:
+        order = tuple(map(parse_loop, arguments))
+        if not order or len(set(order)) < len(order):
+            raise ScheduleError("expected distinct loops, outermost first, such as d1, d0")
+        return cls(order)
+
+    def arguments(self) -> list[str]:
+        return [f"d{loop}" for loop in self.order]
+
+    @classmethod
+    def offered(cls, state: State, menu: Menu) -> bool:
+        nest = state.nest
+        return nest.reordered_at != len(nest.bands) and _can_change(nest, nest.open_loops)
+
+    @classmethod
+    def decide(cls, state: State, menu: Menu) -> Decisions[Self]:
+        nest = state.nest
+        left, order, changed = nest.open_loops, [], False
+        while left:
+            options = _may_come_next(nest, left)
+            if not changed and not _can_change(nest, left[1:]):
+                options = options[1:]
+            loop = yield Choice("loop", tuple(sorted(options)))
+            changed = changed or loop != left[0]
+            order.append(loop)
+            left.remove(loop)
+        return cls(tuple(order))
+
+    def canonical(self, state: State) -> Self | None:
+        check_loops(state, self.order)
+        present = state.nest.open_loops
+        order = [loop for loop in self.order if loop in present] + [loop for loop in present if loop not in self.order]
+        return None if order == present else type(self)(tuple(order))
+
+    def apply(self, state: State) -> State:
+        nest = state.nest
+        if _ordered(nest, self.order) != _ordered(nest, nest.open_loops):
+            raise ScheduleError("the reduction is not associative, so its loops keep their order")
+        order = (*(loop for loop in nest.order if loop not in self.order), *self.order)
+        return state.with_nest(replace(nest, order=order, reordered_at=len(nest.bands)))
+
+
+def _ordered(nest: Nest, loops: Sequence[int]) -> list[int]:
+    """Those of `loops` whose order among themselves is fixed."""
+    return [loop for loop in loops if nest.is_reduction(loop)] if nest.compute.combiners is None else []
+
+
+def _may_come_next(nest: Nest, left: list[int]) -> list[int]:
+    waiting = _ordered(nest, left)[1:]
+    return [loop for loop in left if loop not in waiting]
+
+
+def _can_change(nest: Nest, loops: list[int]) -> bool:
+    return len(loops) > 1 and len(_ordered(nest, loops)) < len(loops)

@@ -1,0 +1,141 @@
+"""The symbolic loop nest of one op."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from mlir_rl.ir.compute import Compute
+from mlir_rl.ir.expr import Access, element_bytes
+
+
+class Band(NamedTuple):
+    """One level of tiling: `(loop, step)` pairs, outermost first."""
+
+    steps: tuple[tuple[int, int], ...]
+    parallel: bool = False
+
+
+class Packing(NamedTuple):
+    """An input that is copied, inside the first `level` bands, into the order in which it is read."""
+
+    access: Access
+    level: int
+
+
+class Site(NamedTuple):
+    """A place inside the first `level` bands of another nest, where a producer computes what that tile needs."""
+
+    host: str
+    level: int
+    binding: tuple[tuple[int, int], ...] = ()
+    """`(own loop, host's loop)` for each loop that covers only the host's tile."""
+
+
+class Level(NamedTuple):
+    """One `for` of the generated code. It covers `span` iterations of `loop`, `step` at a time."""
+
+    loop: int
+    span: int
+    step: int
+    band: int | None
+    """None for the inner loops, which step from one register tile to the next."""
+
+    @property
+    def trips(self) -> int:
+        return -(-self.span // self.step)
+
+
+@dataclass(frozen=True, eq=False)
+class Nest:
+    """Bands of tile loops, then inner loops in `order`, then a register tile.
+
+    Every size divides the size above it in the same loop, the loop's whole extent aside. So each loop has one
+    remainder, at its very end, and code generation can give that remainder a static size.
+    """
+
+    tag: str
+    compute: Compute
+    tile: tuple[int, ...]
+    """What is left of each loop inside the bands."""
+    order: tuple[int, ...]
+    registers: tuple[int, ...]
+    """Iterations of each loop that are spelled out, as vector lanes or as copies of the body."""
+    bands: tuple[Band, ...] = ()
+    packings: tuple[Packing, ...] = ()
+    vector_loop: int | None = None
+    site: Site | None = None
+    outer_tile: tuple[int, ...] = ()
+    """What is left of each loop at the site, before any band."""
+    fused: tuple[str, ...] = ()
+    reordered_at: int | None = None
+    """How many bands there were at the last interchange."""
+
+    @classmethod
+    def of(cls, tag: str, compute: Compute) -> Nest:
+        count = len(compute.loops)
+        return cls(tag, compute, compute.extents, tuple(range(count)), (1,) * count, outer_tile=compute.extents)
+
+    def confined_to(self, site: Site, host: Nest) -> Nest:
+        sizes = host.tile_at(site.level)
+        bound = {loop: sizes[host_loop] for loop, host_loop in site.binding}
+        tile = tuple(min(extent, bound.get(loop, extent)) for loop, extent in enumerate(self.compute.extents))
+        return replace(self, site=site, tile=tile, outer_tile=tile)
+
+    def computing(self, compute: Compute) -> Nest:
+        """This untouched nest with another computation, whose bound loops have not changed."""
+        bound = dict(self.site.binding) if self.site else {}
+        tile = tuple(self.tile[loop] if loop in bound else extent for loop, extent in enumerate(compute.extents))
+        return replace(Nest.of(self.tag, compute), site=self.site, fused=self.fused, tile=tile, outer_tile=tile)
+
+    @property
+    def untouched(self) -> bool:
+        """Whether nothing refers to the loops yet, so that they may still be redefined."""
+        return not (self.bands or self.packings or self.unrolled) and self.order == tuple(range(len(self.order)))
+
+    @property
+    def confined(self) -> bool:
+        return self.site is not None and self.site.level > 0
+
+    @property
+    def unrolled(self) -> bool:
+        return max(self.registers, default=1) > 1
+
+    @property
+    def open_loops(self) -> list[int]:
+        """The inner loops that have more than one iteration, outermost first."""
+        return [loop for loop in self.order if self.tile[loop] > 1]
+
+    def is_reduction(self, loop: int) -> bool:
+        return self.compute.loops[loop].reduction
+
+    def fits(self, loop: int, size: int) -> bool:
+        """Whether `size` may be the next size of `loop`."""
+        tile = self.tile[loop]
+        return size <= tile and (tile == self.compute.extents[loop] or tile % size == 0)
+
+    def tile_at(self, level: int) -> tuple[int, ...]:
+        steps = dict(step for band in self.bands[:level] for step in band.steps)
+        return tuple(steps.get(loop, size) for loop, size in enumerate(self.outer_tile))
+
+    def levels(self) -> list[Level]:
+        """Every `for`, outermost first. Reductions go innermost where accumulators have to stay in registers."""
+        spans = list(self.outer_tile)
+        levels = []
+        for number, band in enumerate(self.bands):
+            for loop, step in band.steps:
+                levels.append(Level(loop, spans[loop], step, number))
+                spans[loop] = step
+        sink = self.vector_loop is not None or self.unrolled or not self.compute.can_spill
+        order = sorted(self.order, key=self.is_reduction) if sink else self.order
+        return levels + [Level(loop, spans[loop], self.registers[loop], None) for loop in order if spans[loop] > 1]
+
+
+def footprint(access: Access, tile: tuple[int, ...]) -> int:
+    """Bytes of its tensor that `access` touches over one tile."""
+    spans = []
+    for index, size in zip(access.indices, access.tensor.shape, strict=True):
+        low, high = index.bounds(tile)
+        spans.append(min(size, high - low + 1))
+    return min(math.prod(spans), math.prod(tile[loop] for loop in access.loops)) * element_bytes(access.type)

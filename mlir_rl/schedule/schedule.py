@@ -1,0 +1,145 @@
+"""A schedule and its text."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from mlir_rl.errors import ScheduleError
+from mlir_rl.schedule.actions import ACTIONS
+from mlir_rl.schedule.state import State
+from mlir_rl.schedule.transformation import Transformation
+
+if TYPE_CHECKING:
+    from mlir_rl.ir.program import Program
+
+GRAMMAR_VERSION = 1
+MAX_TEXT_LENGTH = 10_000_000
+
+_VERSION = re.compile(r"\s*v([0-9]{1,9})\b")
+_GAP = re.compile(r"[\s;,]*")
+_TAG = re.compile(r"(operation_[0-9]{1,9}(?:\.[a-z]+)*)\s*:")
+_CALL = re.compile(r"([a-z][a-z0-9_]*)(?:\s*\(([^()]*)\))?")
+
+Step = tuple[str, Transformation]
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """An immutable list of transformations on tagged ops. `str` gives the text that `parse` reads."""
+
+    steps: tuple[Step, ...] = ()
+
+    @classmethod
+    def parse(cls, text: str) -> Schedule:
+        steps = []
+        for tag, transformation in scan(text):
+            if tag is None:
+                raise ScheduleError(f"schedule: name the op first, as in 'operation_0: {transformation}'")
+            steps.append((tag, transformation))
+        return cls(tuple(sorted(steps, key=lambda step: _visiting_order(step[0]))))
+
+    def __str__(self) -> str:
+        words, current = [f"v{GRAMMAR_VERSION}"], None
+        for tag, transformation in self.steps:
+            if tag != current:
+                words[-1] += ";"
+                words.append(f"{tag}:")
+                current = tag
+            words.append(str(transformation))
+        return " ".join(words)
+
+
+def scan(text: str) -> Iterator[tuple[str | None, Transformation]]:
+    """Each transformation in `text`, with the tag that came last before it."""
+    if len(text) > MAX_TEXT_LENGTH:
+        raise ScheduleError(f"schedule: longer than the limit of {MAX_TEXT_LENGTH} characters")
+    text = text.lower().replace("\ufeff", " ")
+    position, tag = 0, None
+    if version := _VERSION.match(text):
+        if int(version[1]) != GRAMMAR_VERSION:
+            raise ScheduleError(f"schedule: it is in grammar v{version[1]}, and this release reads v{GRAMMAR_VERSION}")
+        position = version.end()
+    while (gap := _GAP.match(text, position)) and (position := gap.end()) < len(text):
+        if match := _TAG.match(text, position):
+            tag = match[1]
+        elif (match := _CALL.match(text, position)) and match[1] in ACTIONS:
+            arguments = [argument.strip() for argument in match[2].split(",")] if (match[2] or "").strip() else []
+            try:
+                transformation = ACTIONS[match[1]].parse(arguments)
+            except ScheduleError as error:
+                raise ScheduleError(f"schedule, character {position + 1}: {match[1]}: {error}") from None
+            yield tag, transformation
+        else:
+            raise ScheduleError(
+                f"schedule, character {position + 1}: cannot read {text[position : position + 24]!r}; "
+                f"expected 'operation_N:' or one of {', '.join(ACTIONS)}"
+            )
+        position = match.end()
+
+
+def _visiting_order(tag: str) -> tuple[int, int]:
+    base, *helpers = tag.split(".")
+    return -int(base.removeprefix("operation_")), len(helpers)
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """A state together with the canonical schedule that leads to it."""
+
+    state: State
+    schedule: Schedule = Schedule()
+
+    @classmethod
+    def of(cls, program: Program, schedule: Schedule | None = None) -> Plan:
+        plan = cls(State.start(program))
+        for tag, transformation in schedule.steps if schedule else ():
+            plan = plan.at(tag).then(transformation)
+        return plan
+
+    def at(self, tag: str) -> Plan:
+        """Leave ops as they are until `tag` is the current one."""
+        state = self.state
+        if tag not in state.nests or tag not in state.pending[::-1]:
+            raise ScheduleError(f"{state.program.origin}: cannot schedule {tag}: {self._absence(tag)}")
+        while state.nest.tag != tag:
+            state = state.advanced()
+        return Plan(state, self.schedule)
+
+    def then(self, transformation: Transformation) -> Plan:
+        state = self.state
+        if state.done:
+            raise ScheduleError(f"{state.program.origin}: {transformation}: every op has been scheduled")
+        tag = state.nest.tag
+        try:
+            canonical = transformation.canonical(state)
+            if canonical is None:
+                return self
+            if refusal := canonical.refusal(state):
+                raise ScheduleError(refusal)
+            after = canonical.apply(state)
+        except ScheduleError as error:
+            raise ScheduleError(f"{state.program.origin}: {tag}: {transformation}: {error}") from None
+        changed = after.nests is not state.nests
+        return Plan(after, self._recorded(tag, canonical) if changed else self.schedule)
+
+    def _recorded(self, tag: str, new: Transformation) -> Schedule:
+        steps = self.schedule.steps
+        start = len(steps)
+        group = new.commutes_within
+        while group and start and steps[start - 1][0] == tag and steps[start - 1][1].commutes_within == group:
+            start -= 1
+        run = [old for _, old in steps[start:] if not (new.overrides_itself and old.name == new.name)]
+        # Later ops first: fusing one can bring its own producer within reach.
+        run = sorted([*run, new], key=lambda step: (step.name, [-int(n) for n in re.findall("[0-9]+", str(step))]))
+        return Schedule(steps[:start] + tuple((tag, step) for step in run))
+
+    def _absence(self, tag: str) -> str:
+        operations = self.state.program.operations
+        if tag in self.state.nests:
+            return "it is finished (vectorize and stop end an op, and ops are visited last to first)"
+        if tag not in operations:
+            return f"there is no such op; the last is {next(reversed(list(operations)))}"
+        return operations[tag].obstacle or "it was fused away, or nothing uses its result"

@@ -1,0 +1,103 @@
+"""A program part-way through scheduling."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from mlir_rl.ir.expr import Tensor
+from mlir_rl.schedule.nest import Nest
+
+if TYPE_CHECKING:
+    from mlir_rl.ir.program import Program
+
+
+@dataclass(frozen=True, eq=False)
+class State:
+    """Ops are visited last to first, so that a consumer can fuse a producer before that is scheduled."""
+
+    program: Program
+    nests: Mapping[str, Nest]
+    """The schedulable ops whose results are still needed."""
+    pending: tuple[str, ...]
+    """The tags still to visit, the current one last."""
+    readers: Mapping[Tensor, frozenset[str]]
+    producers: Mapping[Tensor, str]
+    """For the tensors whose op may be fused."""
+
+    @classmethod
+    def start(cls, program: Program) -> State:
+        nests = {tag: Nest.of(tag, op.compute) for tag, op in program.operations.items() if op.compute}
+        readers: dict[Tensor, frozenset[str]] = defaultdict(frozenset)
+        for tag, nest in reversed(list(nests.items())):
+            results = [output.tensor for output in nest.compute.outputs]
+            if program.operations[tag].on_tensors and not any(t in program.escaping or readers[t] for t in results):
+                del nests[tag]
+                continue
+            for tensor in nest.compute.read_tensors:
+                readers[tensor] |= {tag}
+        producers = {
+            output.tensor: tag
+            for tag, nest in nests.items()
+            if program.operations[tag].on_tensors
+            for output in nest.compute.outputs
+        }
+        return cls(program, nests, tuple(nests), dict(readers), producers)
+
+    @property
+    def done(self) -> bool:
+        return not self.pending
+
+    @property
+    def nest(self) -> Nest:
+        return self.nests[self.pending[-1]]
+
+    def advanced(self) -> State:
+        """Move on to the next op."""
+        count = len(self.pending) - 1
+        while count and self.pending[count - 1] not in self.nests:
+            count -= 1
+        return replace(self, pending=self.pending[:count])
+
+    def with_nest(self, nest: Nest) -> State:
+        """Replace a nest by one that reads the same tensors."""
+        return replace(self, nests={**self.nests, nest.tag: nest})
+
+    def rewired(self, changed: Iterable[Nest], removed: Iterable[str] = ()) -> State:
+        """Replace, add or remove nests, and keep track of who reads what."""
+        nests, readers = dict(self.nests), dict(self.readers)
+        updates: dict[str, Nest | None] = {**dict.fromkeys(removed), **{nest.tag: nest for nest in changed}}
+        for tag, nest in updates.items():
+            for tensor in nests[tag].compute.read_tensors if tag in nests else ():
+                readers[tensor] -= {tag}
+            if nest is None:
+                del nests[tag]
+                continue
+            nests[tag] = nest
+            for tensor in nest.compute.read_tensors:
+                readers[tensor] = readers.get(tensor, frozenset()) | {tag}
+        return replace(self, nests=nests, readers=readers)
+
+    def with_helper(self, nest: Nest, helper: Nest) -> State:
+        """Replace the current nest, and add a new op that feeds it and is visited next."""
+        producers = {**self.producers, **{output.tensor: helper.tag for output in helper.compute.outputs}}
+        pending = (*self.pending[:-1], helper.tag, nest.tag)
+        return replace(self.rewired([nest, helper]), pending=pending, producers=producers)
+
+    def readers_of(self, nest: Nest) -> frozenset[str] | None:
+        """The nests that read the results of `nest`; None if something else uses them too."""
+        tensors = [output.tensor for output in nest.compute.outputs]
+        if not self.program.escaping.isdisjoint(tensors):
+            return None
+        return frozenset(tag for tensor in tensors for tag in self.readers.get(tensor, ()))
+
+    def producer_of(self, tensor: Tensor) -> Nest | None:
+        """The op that makes `tensor`, if the current op could take it in."""
+        tag = self.producers.get(tensor)
+        if tag is None or tag not in self.nests:
+            return None
+        own, other = (self.program.operations[name.partition(".")[0]] for name in (self.nest.tag, tag))
+        same_place = own is other or (own.on_tensors and own.block == other.block)
+        return self.nests[tag] if same_place else None

@@ -1,0 +1,130 @@
+"""What every transformation provides: its text, its legality, the decisions that pick it, and its effect."""
+
+from __future__ import annotations
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import ClassVar, Literal, NamedTuple, Self, TypeVar
+
+from mlir_rl.errors import ScheduleError
+from mlir_rl.schedule.state import State
+
+WHOLE = 0
+"""The size that stands for all that is left of a loop."""
+
+Sizes = tuple[tuple[int, int], ...]
+"""`(loop, size)` pairs."""
+
+
+@dataclass(frozen=True)
+class Menu:
+    """What an agent may choose from. A schedule's text is not limited to it."""
+
+    actions: tuple[type[Transformation], ...]
+    sizes: tuple[int, ...]
+    max_loops: int
+    max_operands: int
+    threads: int = 1
+
+
+class Choice(NamedTuple):
+    kind: Literal["transformation", "size", "loop", "operand"]
+    options: tuple[int, ...]
+    """Positions in `Menu.actions`, sizes, loop numbers, or positions in `Compute.reads`."""
+    loop: int | None = None
+    """The loop that a size is for."""
+
+
+Decided = TypeVar("Decided")
+Decisions = Generator[Choice, int, Decided]
+
+
+class Transformation(ABC):
+    """Subclasses are frozen dataclasses. `decide` and `apply` share their checks, which keeps masks exact."""
+
+    name: ClassVar[str]
+    commutes_within: ClassVar[str | None] = None
+    """Neighbours with the same value here give the same nest in either order, so the canonical text sorts them."""
+    overrides_itself: ClassVar[bool] = False
+    """Whether, of two among such neighbours, only the later counts."""
+
+    @classmethod
+    def parse(cls, arguments: Sequence[str]) -> Self:
+        if arguments:
+            raise ScheduleError("it takes no arguments")
+        return cls()
+
+    def arguments(self) -> list[str]:
+        return []
+
+    @classmethod
+    def refusal(cls, state: State) -> str | None:
+        """Why no transformation of this kind is legal on the current op, if so."""
+        return None
+
+    @classmethod
+    def offered(cls, state: State, menu: Menu) -> bool:
+        """Whether `decide` can finish, given that there is no refusal."""
+        first = next(cls.decide(state, menu), None)
+        return first is None or bool(first.options)
+
+    @classmethod
+    def decide(cls, state: State, menu: Menu) -> Decisions[Self]:
+        """Yield one choice at a time. If the first has an option, every path must end in a legal transformation."""
+        yield from ()
+        return cls()
+
+    def canonical(self, state: State) -> Self | None:
+        """The one spelling of this transformation here; None if it changes nothing."""
+        return self
+
+    @abstractmethod
+    def apply(self, state: State) -> State:
+        """Transform the current op, or raise `ScheduleError`. Called on canonical forms, after `refusal`."""
+
+    def __str__(self) -> str:
+        arguments = self.arguments()
+        return f"{self.name}({', '.join(arguments)})" if arguments else self.name
+
+
+def parse_number(text: str, least: int) -> int:
+    if re.fullmatch(r"[0-9]{1,12}(\.[0-9]{0,12})?(e\+?[0-9]{1,2})?", text):
+        value = Decimal(text)
+        if value == int(value) >= least:
+            return int(value)
+    raise ScheduleError(f"expected a whole number of at least {least}, not {text!r}")
+
+
+def parse_loop(text: str) -> int:
+    if not re.fullmatch(r"d[0-9]{1,3}", text):
+        raise ScheduleError(f"expected a loop such as d0, not {text!r}")
+    return int(text[1:])
+
+
+def parse_sizes(arguments: Sequence[str]) -> Sizes:
+    pairs = [argument.partition("=") for argument in arguments]
+    if not pairs or not all(equals for _, equals, _ in pairs):
+        raise ScheduleError("expected sizes such as d0=32, d1=64")
+    sizes = tuple((parse_loop(loop.strip()), parse_number(size.strip(), 1)) for loop, _, size in pairs)
+    if len(dict(sizes)) < len(sizes):
+        raise ScheduleError("a loop is named twice")
+    return sizes
+
+
+def format_sizes(sizes: Sizes) -> list[str]:
+    return [f"d{loop}={size}" for loop, size in sizes]
+
+
+def check_loops(state: State, loops: Sequence[int]) -> None:
+    count = len(state.nest.tile)
+    for loop in loops:
+        if loop >= count:
+            raise ScheduleError(f"there is no loop d{loop}: the op has {count} loops")
+
+
+def require(refusal: str | None) -> None:
+    if refusal:
+        raise ScheduleError(refusal)
