@@ -1,0 +1,57 @@
+"""Native code for one program and schedule, loaded into this process."""
+
+import ctypes
+import importlib.metadata
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+from mlir import ir
+from mlir.execution_engine import ExecutionEngine
+
+from mlir_rl.compiler.buffers import Array
+from mlir_rl.compiler.nests import Target
+from mlir_rl.compiler.pipeline import ENTRY, apply_schedule, lower
+from mlir_rl.errors import CompileError
+from mlir_rl.ir.bindings import describe, fresh_context
+from mlir_rl.machine import host
+from mlir_rl.schedule.state import State
+
+
+class Executable:
+    def __init__(self, state: State, threads: int) -> None:
+        origin = state.program.origin
+        parallel = threads > 1 and any(band.parallel for nest in state.nests.values() for band in nest.bands)
+        with fresh_context():
+            try:
+                scheduled = apply_schedule(state, Target(host().vector_bytes, threads))
+                self._engine = ExecutionEngine(
+                    lower(scheduled), opt_level=3, shared_libs=[openmp_library()] if parallel else [], enable_pic=True
+                )
+            except ir.MLIRError as error:
+                raise CompileError(f"{origin}: {describe(error, 'compiling it failed')}") from None
+            except RuntimeError as error:
+                raise CompileError(f"{origin}: compiling it failed: {error}") from None
+        address = self._engine.raw_lookup(ENTRY)
+        if not address:
+            raise CompileError(f"{origin}: compiling it failed: it needs a function that this process does not have")
+        self._function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address)
+        self.workspace_bytes = scheduled.workspace_bytes
+
+    def bind(self, buffers: Sequence[Array]) -> Callable[[], None]:
+        """A call on the signature's buffers and the workspace, all dense. The caller keeps them, and this, alive."""
+        pointers = np.array([buffer.ctypes.data for buffer in buffers] * 2, np.uintp)
+        # The JIT's wrapper takes an array of pointers to the arguments.
+        pointers[: len(buffers)] = pointers.ctypes.data + pointers.itemsize * np.arange(len(buffers), len(pointers))
+        return partial(self._function, pointers.ctypes.data_as(ctypes.c_void_p))
+
+
+def openmp_library() -> str:
+    """The JIT aborts the process on a library that does not load, so this one is tried first."""
+    try:
+        files = importlib.metadata.files("cmeel-libomp") or []
+        path = str(next(file for file in files if file.name in ("libomp.so", "libomp.dylib")).locate())
+        ctypes.CDLL(path)
+    except (importlib.metadata.PackageNotFoundError, StopIteration, OSError):
+        raise CompileError("running on several threads needs OpenMP: pip install cmeel-libomp") from None
+    return path

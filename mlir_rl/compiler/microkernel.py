@@ -1,0 +1,127 @@
+"""The innermost code of a nest: one register tile, with its reduction loops."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from mlir_rl.compiler.body import Body, apply, fold
+from mlir_rl.compiler.cells import Cell, RegisterTile, power_of_two_above
+from mlir_rl.compiler.emitter import Emitter, Value
+from mlir_rl.compiler.memory import View
+from mlir_rl.compiler.place import LoopWriter, Place
+from mlir_rl.ir.compute import neutral
+from mlir_rl.ir.expr import Access, Expr
+from mlir_rl.schedule.nest import Level, Nest
+
+Viewer = Callable[[Access, Place, RegisterTile], View | Value]
+
+
+@dataclass(frozen=True)
+class Microkernel:
+    emit: Emitter
+    nest: Nest
+    loops: LoopWriter
+    lanes: int
+    view: Viewer
+
+    def write(self, reductions: Sequence[Level], place: Place) -> None:
+        """`reductions` are the innermost levels. Any other reduction level passes partial results through memory."""
+        emit, compute = self.emit, self.nest.compute
+        cells = self._tile(place).cells([loop for loop in self.nest.order if not self.nest.is_reduction(loop)])
+        reduced = [loop for loop in self.nest.order if self.nest.is_reduction(loop)]
+        first = emit.all_equal([(place.starts[loop], 0) for loop in reduced])
+        last = emit.all_equal([(place.ends[loop], compute.extents[loop]) for loop in reduced])
+
+        def evaluate(roots: tuple[Expr, ...]) -> list[Value]:
+            body = self._body(place)
+            return [value for cell in cells for value in body.evaluate(roots, cell)]
+
+        def begin() -> list[Value]:
+            return emit.branch(first, lambda: evaluate(compute.starts), lambda: evaluate(compute.outputs))
+
+        with emit.scope():
+            if self.nest.vector_loop in reduced:
+                carried = self._reduce_across_lanes(reductions, place, cells, begin)
+            else:
+                carried = self._reduce(reductions, place, cells, begin()) if reduced else []
+            per_cell = _split(carried, len(cells))
+
+            def finish() -> list[Value]:
+                body = self._body(place)
+                results = [body.evaluate(compute.results, *pair) for pair in zip(cells, per_cell, strict=True)]
+                return self._store(place, cells, results)
+
+            has_epilogue = compute.results != compute.carried
+            emit.branch(last if has_epilogue else True, finish, lambda: self._store(place, cells, per_cell))
+
+    def _tile(self, place: Place) -> RegisterTile:
+        return RegisterTile(place.starts, place.sizes, self.nest.vector_loop, self.lanes)
+
+    def _body(self, place: Place) -> Body:
+        tile = self._tile(place)
+        views: dict[Access, View | Value] = {}
+
+        def load(access: Access, cell: Cell) -> Value:
+            if access not in views:
+                views[access] = self.view(access, place, tile)
+            view = views[access]
+            return view if isinstance(view, Value) else view.load(cell)
+
+        return Body(self.emit, tile, load)
+
+    def _store(self, place: Place, cells: Sequence[Cell], values: Sequence[Sequence[Value]]) -> list[Value]:
+        for number, output in enumerate(self.nest.compute.outputs):
+            view = self.view(output, place, self._tile(place))
+            assert isinstance(view, View)
+            view.store({cell: each[number] for cell, each in zip(cells, values, strict=True)})
+        return []
+
+    def _reduce(self, levels: Sequence[Level], place: Place, cells: list[Cell], starts: list[Value]) -> list[Value]:
+        def update(place: Place, carried: list[Value]) -> list[Value]:
+            body, accumulators = self._body(place), _split(carried, len(cells))
+            for step in self._tile(place).cells([level.loop for level in levels]):
+                for number, cell in enumerate(cells):
+                    moved = cell._replace(offsets=tuple(map(sum, zip(cell.offsets, step.offsets, strict=True))))
+                    accumulators[number] = body.evaluate(self.nest.compute.updates, moved, accumulators[number])
+            return [value for each in accumulators for value in each]
+
+        return self.loops.write(levels, place, starts, update)
+
+    def _reduce_across_lanes(
+        self, levels: Sequence[Level], place: Place, cells: list[Cell], begin: Callable[[], list[Value]]
+    ) -> list[Value]:
+        """Keep vectors of partial results for each cell, and combine their lanes at the end."""
+        emit, compute, loop = self.emit, self.nest.compute, self.nest.vector_loop
+        assert loop is not None and compute.combiners is not None
+        size = self.nest.registers[loop]
+        width = min(self.lanes, power_of_two_above(size))
+        vectors = -(-size // width)
+
+        def update(place: Place, carried: list[Value]) -> list[Value]:
+            body, partials = self._body(place), _split(carried, len(cells) * vectors)
+            for number, cell in enumerate(cells):
+                for step in self._tile(place).cells([level.loop for level in levels], cell, width):
+                    slot = number * vectors + step.offsets[loop] // width
+                    new = body.evaluate(compute.updates, step, partials[slot])
+                    partials[slot] = [self._masked(step, *pair) for pair in zip(new, partials[slot], strict=True)]
+            return [value for each in partials for value in each]
+
+        neutrals = [Value(emit.constant(neutral(each).attribute), each.type) for each in compute.combiners]
+        empty = [emit.broadcast(value, width) for value in neutrals] * (len(cells) * vectors)
+        totals = []
+        partials = _split(self.loops.write(levels, place, empty, update), len(cells))
+        for starts, own in zip(_split(begin(), len(cells)), partials, strict=True):
+            for slot, combiner in enumerate(compute.combiners):
+                totals.append(apply(emit, combiner, [starts[slot], fold(emit, combiner, own[slot :: len(starts)])]))
+        return totals
+
+    def _masked(self, cell: Cell, new: Value, old: Value) -> Value:
+        if cell.lanes == cell.width:
+            return new
+        mask = self.emit.mask(cell.lanes, cell.width)
+        name = self.emit.op(f"arith.select {mask.name}, {new.name}, {old.name} : {mask.type}, {new.type}")
+        return new._replace(name=name)
+
+
+def _split(values: list[Value], parts: int) -> list[list[Value]]:
+    size = len(values) // parts
+    return [values[part * size : (part + 1) * size] for part in range(parts)]

@@ -1,0 +1,149 @@
+"""Writing a scheduled nest, and the producers fused into its tiles, as one MLIR function."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from mlir_rl.compiler.cells import RegisterTile, origin_offset
+from mlir_rl.compiler.emitter import Emitter, Integer, Value
+from mlir_rl.compiler.memory import Buffer, View, advance
+from mlir_rl.compiler.microkernel import Microkernel
+from mlir_rl.compiler.place import LoopWriter, Place
+from mlir_rl.compiler.workspace import aligned
+from mlir_rl.ir.expr import Access, Tensor, element_bytes, row_major_strides
+from mlir_rl.schedule.nest import Level, Nest
+
+_SCRATCH = "%scratch"
+
+
+class Target(NamedTuple):
+    vector_bytes: int
+    threads: int
+
+
+class Function(NamedTuple):
+    text: str
+    scratch_bytes: int
+
+
+def write_function(
+    name: str,
+    group: Sequence[Nest],
+    strides: Mapping[Tensor, tuple[int, ...] | None],
+    in_place: Mapping[Tensor, Tensor],
+    target: Target,
+) -> Function:
+    """`group` is a nest and then the nests inside it, producers first.
+
+    The function takes a pointer for each tensor in `strides` (the value itself where that has None), and last a
+    pointer to scratch memory. The keys of `in_place` are read from the outputs that they map to.
+    """
+    buffers: dict[Tensor, Buffer | Value] = {}
+    arguments = []
+    for number, (tensor, layout) in enumerate(strides.items()):
+        argument = f"%a{number}"
+        buffers[tensor] = Value(argument, tensor.element) if layout is None else Buffer(argument, layout)
+        arguments.append(f"{argument}: {tensor.element if layout is None else '!llvm.ptr {llvm.noalias}'}")
+    buffers |= {tensor: buffers[output] for tensor, output in in_place.items()}
+    writer = _GroupWriter(group, target)
+    extents = group[0].compute.extents
+    _NestWriter(writer, group[0]).write(Place((0,) * len(extents), extents, (1,) * len(extents), buffers))
+    signature = ", ".join([*arguments, f"{_SCRATCH}: !llvm.ptr {{llvm.noalias}}"])
+    # Inlined, a whole network would be one function, and LLVM's time grows faster than a function's length.
+    text = f"func.func private @{name}({signature}) attributes {{no_inline}} {{\n{writer.emit.text()}\nreturn\n}}"
+    return Function(text, writer.scratch_bytes)
+
+
+class _GroupWriter:
+    def __init__(self, group: Sequence[Nest], target: Target) -> None:
+        self.emit = Emitter()
+        self.group, self.target = group, target
+        self.scratch_bytes = 0
+
+    def allocate(self, size: int, place: Place) -> str:
+        """Scratch memory; inside parallel loops, each thread has its own."""
+        size = aligned(size)
+        offset = self.emit.add(self.scratch_bytes, self.emit.scale(place.thread or 0, size))
+        self.scratch_bytes += size * (1 if place.thread is None else self.target.threads)
+        return advance(self.emit, _SCRATCH, offset, "i8")
+
+
+class _NestWriter:
+    def __init__(self, group: _GroupWriter, nest: Nest) -> None:
+        self.group, self.emit, self.nest = group, group.emit, nest
+        self.levels = nest.levels()
+        self.lanes = max(2, group.target.vector_bytes // nest.compute.widest_bytes)
+        self.loops = LoopWriter(self.emit, nest.compute.extents, keep_as_written=nest.vector_loop is not None)
+
+    def write(self, place: Place, depth: int = 0) -> list[Value]:
+        """Everything inside the first `depth` bands."""
+        for member in self.group.group:
+            if member.site and member.site[:2] == (self.nest.tag, depth):
+                place = self._write_member(member, place)
+        if depth == len(self.nest.bands):
+            self._write_inner_loops(place)
+            return []
+        levels = [level for level in self.levels if level.band == depth]
+        if self.nest.bands[depth].parallel:
+            self._write_parallel(levels, place, depth)
+        else:
+            self.loops.write(levels, place, [], lambda inside, _: self.write(inside, depth + 1))
+        return []
+
+    def _write_member(self, member: Nest, place: Place) -> Place:
+        """Compute a producer's tile into scratch memory, and make it stand for the producer's results."""
+        assert member.site is not None
+        bound = dict(member.site.binding)
+        extents = member.compute.extents
+        starts = tuple(place.starts[bound[loop]] if loop in bound else 0 for loop in range(len(extents)))
+        ends = tuple(place.ends[bound[loop]] if loop in bound else extent for loop, extent in enumerate(extents))
+        buffers = dict(place.buffers)
+        for output in member.compute.outputs:
+            dims = zip(output.indices, output.tensor.shape, strict=True)
+            shape = [member.outer_tile[index.loop] if index.loop in bound else size for index, size in dims]
+            buffer = Buffer(
+                self.group.allocate(math.prod(shape) * element_bytes(output.type), place), row_major_strides(shape)
+            )
+            first = origin_offset(self.emit, buffer.position(output).strides, starts)
+            pointer = advance(self.emit, buffer.pointer, self.emit.scale(first, -1), output.type)
+            buffers[output.tensor] = buffer._replace(pointer=pointer)
+        with self.emit.scope():
+            _NestWriter(self.group, member).write(
+                Place(starts, ends, (1,) * len(extents), buffers, thread=place.thread)
+            )
+        return replace(place, buffers=buffers)
+
+    def _write_parallel(self, levels: Sequence[Level], place: Place, depth: int) -> None:
+        emit = self.emit
+        trips = [level.trips for level in levels]
+        tiles = math.prod(trips)
+        threads = min(self.group.target.threads, tiles)
+
+        def body(number: Integer, _: list[Value]) -> list[Value]:
+            inside = replace(place, thread=thread)
+            for level, divisor in zip(levels, row_major_strides(trips), strict=True):
+                start = emit.scale(emit.divide(number, divisor, level.trips), level.step)
+                inside = self.loops.tile_at(level, inside, start)
+            return self.write(inside, depth + 1)
+
+        with emit.threads(threads) as thread:
+            first, end = (emit.divide(emit.scale(emit.add(thread, next_), tiles), threads) for next_ in (0, 1))
+            emit.loop(first, end, 1, [], body, self.loops.keep_as_written)
+
+    def _write_inner_loops(self, place: Place) -> None:
+        outer = [level for level in self.levels if level.band is None]
+        reductions: list[Level] = []
+        while outer and self.nest.is_reduction(outer[-1].loop):
+            reductions.insert(0, outer.pop())
+        microkernel = Microkernel(self.emit, self.nest, self.loops, self.lanes, self._view)
+
+        def body(inside: Place, _: list[Value]) -> list[Value]:
+            microkernel.write(reductions, inside)
+            return []
+
+        self.loops.write(outer, place, [], body)
+
+    def _view(self, access: Access, place: Place, tile: RegisterTile) -> View | Value:
+        buffer = place.buffers[access.tensor]
+        return buffer if isinstance(buffer, Value) else View.of(self.emit, tile, buffer, access)

@@ -1,0 +1,86 @@
+"""Placing intermediates in one block of memory that the caller keeps, so that no call allocates or page-faults."""
+
+from dataclasses import dataclass
+
+from mlir import ir
+
+from mlir_rl.ir.bindings import create, integer, users, walk
+from mlir_rl.ir.expr import Tensor
+
+ALIGNMENT = 64
+
+
+def aligned(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
+
+
+def bytes_type(size: int) -> ir.Type:
+    return ir.MemRefType.get([size], ir.IntegerType.get_signless(8))
+
+
+@dataclass
+class _Slot:
+    argument: ir.Value
+    size: int = ALIGNMENT
+    busy_until: int = -1
+
+
+def place_allocations(block: ir.Block) -> list[int]:
+    """Turn each top-level static allocation into a view of a new argument, and give those arguments' sizes.
+
+    Allocations that are never live together share an argument. With one argument for all, LLVM could not tell that
+    intermediates do not overlap, and unscheduled loops would run slower than they need to.
+    """
+    slots: list[_Slot] = []
+    for op, frees, born, dies in _allocations(block):
+        size = aligned(Tensor("", tuple(op.result.type.shape), str(op.result.type.element_type)).bytes)
+        free = [slot for slot in slots if slot.busy_until < born]
+        if not free:
+            free = [_Slot(block.add_argument(bytes_type(ALIGNMENT), op.location))]
+            slots += free
+        slot = min(free, key=lambda slot: (slot.size < size, abs(slot.size - size)))
+        slot.size, slot.busy_until = max(slot.size, size), dies
+        with ir.InsertionPoint(op):
+            view = create("memref.view", [slot.argument, integer(0, ir.IndexType.get())], op.result.type)
+        op.result.replace_all_uses_with(view)
+        for unneeded in (*frees, op):
+            unneeded.erase()
+    for slot in slots:
+        slot.argument.set_type(bytes_type(slot.size))
+    return [slot.size for slot in slots]
+
+
+def _allocations(block: ir.Block) -> list[tuple[ir.Operation, list[ir.Operation], int, int]]:
+    """Each allocation, its deallocations and its lifetime. An op's hash follows its operands, so this changes none."""
+    top_level = [op.operation for op in block.operations]
+    position = {op: number for number, outer in enumerate(top_level) for op in walk(outer)}
+    found = []
+    for born, op in enumerate(top_level):
+        if op.name == "memref.alloc" and _is_dense(op.result.type):
+            uses = _transitive_users(op.result)
+            frees = [use for use in uses if use.name == "memref.dealloc"]
+            found.append((op, frees, born, max((position[use] for use in uses if use not in frees), default=born)))
+    return found
+
+
+def _is_dense(type_: ir.MemRefType) -> bool:
+    plain = type_ == ir.MemRefType.get(type_.shape, type_.element_type)
+    return (
+        plain
+        and type_.has_static_shape
+        and isinstance(type_.element_type, ir.FloatType | ir.IntegerType | ir.IndexType)
+    )
+
+
+def _transitive_users(memref: ir.Value) -> list[ir.Operation]:
+    """The ops that use `memref`, or any memref that may be derived from it."""
+    found: dict[ir.Operation, None] = {}
+    pending = [memref]
+    while pending:
+        for op in users(pending.pop()):
+            # What a region yields, its parent returns.
+            for each in (op, op.parent.operation) if op.name in ("scf.yield", "scf.condition") else (op,):
+                if each not in found:
+                    found[each] = None
+                    pending += [result for result in each.results if isinstance(result.type, ir.MemRefType)]
+    return list(found)
