@@ -21,12 +21,12 @@ from mlir_rl.schedule.state import State
 class Executable:
     def __init__(self, state: State, threads: int) -> None:
         origin = state.program.origin
-        parallel = threads > 1 and any(band.parallel for nest in state.nests.values() for band in nest.bands)
+        self.parallel = threads > 1 and state.parallel
         with fresh_context():
             try:
                 scheduled = apply_schedule(state, Target(host().vector_bytes, threads))
                 self._engine = ExecutionEngine(
-                    lower(scheduled), opt_level=3, shared_libs=[openmp_library()] if parallel else [], enable_pic=True
+                    lower(scheduled), opt_level=3, shared_libs=[openmp_library()] if self.parallel else [], enable_pic=True
                 )
             except ir.MLIRError as error:
                 raise CompileError(f"{origin}: {describe(error, 'compiling it failed')}") from None

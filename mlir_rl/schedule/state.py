@@ -54,6 +54,10 @@ class State:
     def nest(self) -> Nest:
         return self.nests[self.pending[-1]]
 
+    @property
+    def parallel(self) -> bool:
+        return any(band.parallel for nest in self.nests.values() for band in nest.bands)
+
     def advanced(self) -> State:
         """Move on to the next op."""
         count = len(self.pending) - 1

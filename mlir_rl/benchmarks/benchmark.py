@@ -1,0 +1,27 @@
+"""A named program that is read when it is first needed."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from mlir_rl.ir.program import Program
+
+
+@dataclass(frozen=True)
+class SuppliedTime:
+    time_ns: float
+    json_file: Path
+
+
+@dataclass(frozen=True, eq=False)
+class Benchmark:
+    name: str
+    source: str | Path
+    """MLIR text, or the file that holds it."""
+    supplied: SuppliedTime | None = None
+
+    @cached_property
+    def program(self) -> Program:
+        if isinstance(self.source, Path):
+            return Program.from_file(self.source)
+        return Program.from_text(self.source, name=self.name)

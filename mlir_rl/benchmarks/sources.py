@@ -1,0 +1,86 @@
+"""Where benchmarks come from: a built-in suite, a list of files, or a folder with its JSON."""
+
+import os
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import cache
+from pathlib import Path
+
+from mlir_rl.benchmarks.benchmark import Benchmark, SuppliedTime
+from mlir_rl.benchmarks.operator_suite import operator_suite
+from mlir_rl.benchmarks.times_file import read_times
+from mlir_rl.errors import MlirRLError
+from mlir_rl.files import AnyPath
+
+SPLITS = ("train", "validation", "eval")
+SUITES: dict[str, Callable[[], list[Benchmark]]] = {"operators": operator_suite}
+_SPLIT_CYCLE = ("eval", "train", "train", "train", "validation", "train", "train", "train")
+
+
+def select(
+    suite: str = "operators",
+    split: str = "train",
+    files: Sequence[AnyPath] | AnyPath | None = None,
+    benchmarks_folder_path: AnyPath | None = None,
+    json_file: AnyPath | None = None,
+    eval_json_file: AnyPath | None = None,
+) -> list[Benchmark]:
+    """Users' own programs are in every split, unless `eval_json_file` names others for the eval split."""
+    if split not in SPLITS:
+        raise MlirRLError(f"split must be one of {', '.join(SPLITS)}, not {split!r}")
+    if files is not None:
+        if benchmarks_folder_path or json_file or eval_json_file:
+            raise MlirRLError("give either files, or benchmarks_folder_path and its JSON files, not both")
+        return from_files([files] if isinstance(files, str | os.PathLike) else files)
+    listing = eval_json_file if split == "eval" and eval_json_file else json_file
+    if listing:
+        return from_json(Path(benchmarks_folder_path or Path(listing).parent), Path(listing))
+    if benchmarks_folder_path:
+        return from_folder(Path(benchmarks_folder_path))
+    if suite not in SUITES:
+        raise MlirRLError(f"suite must be one of {', '.join(SUITES)}, not {suite!r}")
+    return list(_built_in(suite)[split])
+
+
+def from_files(files: Sequence[AnyPath]) -> list[Benchmark]:
+    paths = list(dict.fromkeys(map(Path, files)))
+    if not paths:
+        raise MlirRLError("files is empty: name at least one .mlir file")
+    for name, count in Counter(path.stem for path in paths).most_common(1):
+        if count > 1:
+            clashing = " and ".join(str(path) for path in paths if path.stem == name)
+            raise MlirRLError(f"{clashing} would both be the benchmark {name!r}: rename one")
+    return [Benchmark(path.stem, _existing(path)) for path in paths]
+
+
+def from_folder(folder: Path) -> list[Benchmark]:
+    files = sorted(folder.glob("[!.]*.mlir"))
+    if not files:
+        raise MlirRLError(f"{folder}: {'it holds no .mlir file' if folder.is_dir() else 'there is no such folder'}")
+    return from_files(files)
+
+
+def from_json(folder: Path, json_file: Path) -> list[Benchmark]:
+    return [
+        Benchmark(name, listed_file(folder, name, json_file), SuppliedTime(time, json_file))
+        for name, time in read_times(json_file, folder).items()
+    ]
+
+
+def listed_file(folder: Path, name: str, json_file: Path) -> Path:
+    return _existing(folder / f"{name}.mlir", f", and {json_file} lists it")
+
+
+def _existing(path: Path, note: str = "") -> Path:
+    if not os.path.isfile(path):
+        raise MlirRLError(f"{path}: there is no such file{note}")
+    return path
+
+
+@cache
+def _built_in(suite: str) -> dict[str, list[Benchmark]]:
+    """A suite lists its programs family by family, so dealing them out gives each split its share of each."""
+    splits: dict[str, list[Benchmark]] = {split: [] for split in SPLITS}
+    for number, benchmark in enumerate(SUITES[suite]()):
+        splits[_SPLIT_CYCLE[number % len(_SPLIT_CYCLE)]].append(benchmark)
+    return splits

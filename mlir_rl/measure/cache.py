@@ -1,0 +1,99 @@
+"""Measurements in SQLite, shared by every process that uses the same folder."""
+
+import importlib.metadata
+import os
+import sqlite3
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import platformdirs
+
+from mlir_rl.compiler.pipeline import PIPELINE_VERSION
+from mlir_rl.errors import MlirRLError
+from mlir_rl.machine import host
+from mlir_rl.measure.job import Measurement
+from mlir_rl.measure.leases import locked
+
+FORMAT_VERSION = 1
+FILE_NAME = "measurements.sqlite"
+_BUSY_SECONDS = 60
+_SCHEMA = f"""
+BEGIN IMMEDIATE;
+CREATE TABLE programs (hash TEXT PRIMARY KEY, code TEXT NOT NULL);
+CREATE TABLE measurements (
+    program TEXT NOT NULL, machine TEXT NOT NULL, toolchain TEXT NOT NULL, threads INTEGER NOT NULL,
+    schedule TEXT NOT NULL, status TEXT NOT NULL, time_ns INTEGER, detail TEXT NOT NULL,
+    PRIMARY KEY (program, machine, toolchain, threads, schedule)
+) WITHOUT ROWID;
+PRAGMA user_version = {FORMAT_VERSION};
+COMMIT;
+"""
+_SAME_SETTING = "program = ? AND machine = ? AND toolchain = ?"
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("MLIR_RL_CACHE_DIR") or platformdirs.user_cache_dir("mlir-rl")).expanduser().absolute()
+
+
+@cache
+def toolchain() -> str:
+    return f"mlir {importlib.metadata.version('xtc-mlir-python-bindings')}, pipeline {PIPELINE_VERSION}"
+
+
+class Key(NamedTuple):
+    program: str
+    machine: str
+    toolchain: str
+    threads: int
+    schedule: str
+
+    @classmethod
+    def here(cls, program_hash: str, schedule: str, threads: int) -> "Key":
+        return cls(program_hash, host().key, toolchain(), threads, schedule)
+
+
+class Cache:
+    def __init__(self, folder: Path) -> None:
+        self.path = folder / FILE_NAME
+        self._lock = threading.Lock()
+        with self._explained():
+            folder.mkdir(parents=True, exist_ok=True)
+            self._database = sqlite3.connect(self.path, _BUSY_SECONDS, check_same_thread=False)
+            # Switching to a write-ahead log does not wait for other processes, so they take turns.
+            with locked(folder / f"{FILE_NAME}.lock"):
+                (version,) = self._database.execute("PRAGMA user_version").fetchone()
+                if version > FORMAT_VERSION:
+                    cause = f"it is in format {version}, and this release reads up to {FORMAT_VERSION}; upgrade mlir-rl"
+                    raise MlirRLError(f"{self.path}: {cause}")
+                self._database.execute("PRAGMA journal_mode = WAL")
+                if not version:
+                    self._database.executescript(_SCHEMA)
+            self._database.execute("PRAGMA synchronous = NORMAL")
+
+    def get(self, key: Key) -> Measurement | None:
+        query = f"SELECT status, time_ns, detail FROM measurements WHERE {_SAME_SETTING} AND threads = ? AND schedule = ?"
+        with self._explained():
+            row = self._database.execute(query, key).fetchone()
+        return row and Measurement(row[0], row[1], row[2], cached=True)
+
+    def put(self, key: Key, code: str, measurement: Measurement) -> None:
+        values = (*key, measurement.status, measurement.time_ns, measurement.detail)
+        with self._explained(), self._database:
+            self._database.execute("INSERT OR IGNORE INTO programs VALUES (?, ?)", (key.program, code))
+            self._database.execute("INSERT OR REPLACE INTO measurements VALUES (?, ?, ?, ?, ?, ?, ?, ?)", values)
+
+    def close(self) -> None:
+        with self._explained():
+            self._database.close()
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            with self._lock:
+                yield
+        except (sqlite3.Error, OSError) as error:
+            raise MlirRLError(f"{self.path}: {error}; set MLIR_RL_CACHE_DIR to use another cache") from None

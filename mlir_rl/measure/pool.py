@@ -1,0 +1,172 @@
+"""Workers on this machine."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from queue import Empty, SimpleQueue
+
+import psutil
+
+from mlir_rl.errors import MlirRLError
+from mlir_rl.measure.job import Job, Limits, Measurement
+from mlir_rl.measure.references import ReferenceStore
+
+WORKER_COMMAND = (sys.executable, "-P", "-m", "mlir_rl.measure.worker")
+_MAX_IDLE_BYTES = 900 << 20
+"""LLVM's JIT never gives all its memory back."""
+_ENVIRONMENT = {
+    "OPENBLAS_NUM_THREADS": "1",
+    "KMP_AFFINITY": "disabled",  # leases place the threads
+    "KMP_BLOCKTIME": "5",  # milliseconds for which a thread spins on a core that may no longer be ours
+}
+
+
+class _NeverStartedError(Exception):
+    pass
+
+
+class _Process:
+    """Started with `subprocess`: vector environments run in daemons, which may not use `multiprocessing`."""
+
+    def __init__(self, command: Sequence[str], setup: object) -> None:
+        ours, theirs = socket.socketpair()
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        with theirs:
+            self._popen = subprocess.Popen(
+                [*command, str(theirs.fileno()), str(os.getpid())],
+                stdin=subprocess.DEVNULL,
+                stdout=self._log,
+                stderr=self._log,
+                pass_fds=[theirs.fileno()],
+                env={**os.environ, **_ENVIRONMENT, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+                start_new_session=True,  # Ctrl-C is for the parent to handle
+            )
+        self._connection = Connection(ours.detach())
+        self._connection.send(setup)
+
+    def run(self, job: Job) -> Measurement:
+        try:
+            self._connection.send(job)
+            self._connection.recv()
+        except (EOFError, OSError):
+            raise _NeverStartedError(self._last_words()) from None
+        try:
+            return self._connection.recv()
+        except (EOFError, OSError):
+            return self._death(job)
+
+    def is_healthy(self) -> bool:
+        with suppress(psutil.Error):
+            return self._popen.poll() is None and psutil.Process(self._popen.pid).memory_info().rss < _MAX_IDLE_BYTES
+        return False
+
+    def kill(self) -> None:
+        self._popen.kill()
+        self._popen.wait()
+
+    def close(self) -> None:
+        self.kill()
+        self._connection.close()
+        self._log.close()
+
+    def _death(self, job: Job) -> Measurement:
+        code, words = self._popen.wait(), self._last_words()
+        if code == -signal.SIGALRM:
+            return Measurement("timeout", detail=f"{job.origin}: compiling or running it passed the time limit")
+        if "bad_alloc" in words or "out of memory" in words:
+            return Measurement("out_of_memory", detail=f"{job.origin}: it ran out of memory")
+        cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"
+        return Measurement("crash", detail=f"{job.origin}: the worker died ({cause}) {words}".strip())
+
+    def _last_words(self) -> str:
+        self._popen.wait()
+        self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - 2000))
+        return "".join(self._log.read().decode(errors="replace").strip().splitlines()[-1:])
+
+
+class LocalPool:
+    """A `Measurer`. Each worker starts with its first job, and is replaced when it dies or grows."""
+
+    def __init__(
+        self, workers: int, store: ReferenceStore, limits: Limits, command: Sequence[str] = WORKER_COMMAND
+    ) -> None:
+        self.workers = workers
+        self._command, self._setup = command, (store, limits)
+        self._queue: SimpleQueue[tuple[Job, Future[Measurement]] | None] = SimpleQueue()
+        self._lock = threading.Lock()
+        self._threads: list[threading.Thread] = []
+        self._processes: dict[int, _Process] = {}
+        self._unfinished = 0
+        self._closed = False
+
+    def submit(self, job: Job) -> Future[Measurement]:
+        future: Future[Measurement] = Future()
+        with self._lock:
+            if self._closed:
+                future.cancel()
+                return future
+            self._queue.put((job, future))
+            self._unfinished += 1
+            if len(self._threads) < min(self.workers, self._unfinished):
+                self._threads.append(threading.Thread(target=self._serve, args=(len(self._threads),), daemon=True))
+                self._threads[-1].start()
+        return future
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            processes = list(self._processes.values())
+        with suppress(Empty):
+            while item := self._queue.get_nowait():
+                item[1].cancel()
+        for process in processes:
+            process.kill()
+        for _ in self._threads:
+            self._queue.put(None)
+        for thread in self._threads:
+            if thread is not threading.current_thread():
+                thread.join()
+
+    def _serve(self, slot: int) -> None:
+        while item := self._queue.get():
+            job, future = item
+            try:
+                outcome: Measurement | Exception = self._run(slot, job)
+            except Exception as error:
+                outcome = error
+            with self._lock:
+                self._unfinished -= 1
+            if self._closed:
+                future.cancel()
+            elif isinstance(outcome, Exception):
+                future.set_exception(outcome)
+            else:
+                future.set_result(outcome)
+        if slot in self._processes:
+            self._processes.pop(slot).close()
+
+    def _run(self, slot: int, job: Job) -> Measurement:
+        with suppress(_NeverStartedError):  # it died while idle, which is no fault of this job
+            return self._process(slot).run(job)
+        try:
+            return self._process(slot).run(job)
+        except _NeverStartedError as error:
+            raise MlirRLError(f"a measurement worker cannot start: {error}") from None
+
+    def _process(self, slot: int) -> _Process:
+        with self._lock:
+            if slot in self._processes and not self._processes[slot].is_healthy():
+                self._processes.pop(slot).close()
+            if self._closed:
+                raise MlirRLError("the pool is closed")
+            if slot not in self._processes:
+                self._processes[slot] = _Process(self._command, self._setup)
+            return self._processes[slot]

@@ -1,0 +1,174 @@
+"""Compiling, checking and timing one job. This runs native code, so it belongs in a worker."""
+
+import signal
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from mlir_rl.compiler.buffers import Array, aligned_empty
+from mlir_rl.compiler.executable import Executable
+from mlir_rl.errors import CompileError
+from mlir_rl.ir.program import Program
+from mlir_rl.machine import usable_cores
+from mlir_rl.measure import checking
+from mlir_rl.measure.job import Job, Limits, Measurement, Status
+from mlir_rl.measure.leases import leased
+from mlir_rl.measure.references import Reference, ReferenceStore
+from mlir_rl.measure.timing import CAREFUL, QUICK, ROOT, fastest, time_once
+from mlir_rl.schedule.schedule import Plan, Schedule
+
+_KEPT_BYTES = 192 << 20
+_KEPT_PROGRAMS = 64
+_SLOWEST_OVER_ROOT = 30
+_ROOT_SECONDS_PER_OPERATION = 50e-9
+
+
+class _FailedError(Exception):
+    def __init__(self, status: Status, detail: str) -> None:
+        self.measurement = Measurement(status, detail=detail)
+
+
+@dataclass(frozen=True)
+class _Bench:
+    """A program, its inputs and the right answer to them."""
+
+    program: Program
+    inputs: list[Array]
+    reference: Reference
+    typical_sizes: list[float]
+
+
+class _Runner:
+    def __init__(self, program: Program, executable: Executable, inputs: Sequence[Array], seconds: float) -> None:
+        buffers = program.signature.results
+        self.results = [aligned_empty(buffer.shape, buffer.dtype) for buffer in buffers]
+        self._workspace = aligned_empty([executable.workspace_bytes])
+        for array in (*self.results, self._workspace):
+            checking.poison(array)
+        self._seeds = [(out, inputs[b.seed]) for out, b in zip(self.results, buffers, strict=True) if b.seed is not None]
+        self._call = executable.bind([*inputs, *self.results, self._workspace])
+        self._alive, self._seconds = (executable, inputs), seconds
+
+    def __call__(self) -> int:
+        for result, seed in self._seeds:
+            result[...] = seed
+        with _alarm(self._seconds):
+            return time_once(self._call)
+
+
+class Trials:
+    def __init__(self, store: ReferenceStore, limits: Limits) -> None:
+        self._store, self._limits = store, limits
+        self._cores = usable_cores()
+        self._benches: dict[str, _Bench] = {}
+
+    def measure(self, job: Job) -> Measurement:
+        try:
+            return self._root(job) if job.schedule is None else self._schedule(job, Schedule.parse(job.schedule))
+        except _FailedError as failure:
+            self._benches.pop(job.program_hash, None)  # wrong code may have written its inputs
+            return failure.measurement
+        except CompileError as error:
+            return Measurement("compile_error", detail=str(error))
+        except MemoryError:
+            return Measurement("out_of_memory", detail=f"{job.origin}: it ran out of memory")
+
+    def _root(self, job: Job) -> Measurement:
+        with leased(self._cores, 1):
+            bench = self._new_bench(job, Program.from_text(job.code, name=job.origin))
+        return Measurement("ok", bench.reference.root_ns)
+
+    def _schedule(self, job: Job, schedule: Schedule) -> Measurement:
+        # Compiling holds a core too, or it would disturb another worker's timing.
+        with leased(self._cores, 1):
+            bench = self._bench(job)
+            plan = Plan.of(bench.program, schedule)
+            executable = self._compile(plan, job.threads)
+            if not executable.parallel:
+                return self._check_and_time(job, bench, executable)
+        with leased(self._cores, job.threads):
+            return self._check_and_time(job, bench, executable)
+
+    def _check_and_time(self, job: Job, bench: _Bench, executable: Executable) -> Measurement:
+        seconds = self._limits.run_seconds + _SLOWEST_OVER_ROOT * bench.reference.root_ns / 1e9
+        run = _Runner(bench.program, executable, bench.inputs, min(seconds, job.give_up_seconds or seconds))
+        first_ns = run()
+        tolerance = checking.tolerance(bench.program)
+        for number, (got, want) in enumerate(zip(run.results, bench.reference.outputs, strict=True)):
+            if difference := checking.mismatch(got, want, tolerance, bench.typical_sizes[number]):
+                raise _FailedError("wrong_result", f"{job.origin}: in result {number}, {difference}")
+        return Measurement("ok", fastest(run, first_ns, CAREFUL if job.careful else QUICK, job.cutoff_ns))
+
+    def _compile(self, plan: Plan, threads: int) -> Executable:
+        program = plan.state.program
+        self._check_memory(program, 0)
+        with _alarm(self._limits.compile_seconds + len(program.operations)):
+            executable = Executable(plan.state, threads)
+        self._check_memory(program, executable.workspace_bytes)
+        return executable
+
+    def _check_memory(self, program: Program, workspace_bytes: int) -> None:
+        signature, limit = program.signature, self._limits.memory_gib
+        needed = (signature.bytes + sum(buffer.bytes for buffer in signature.results) + workspace_bytes) / (1 << 30)
+        if needed > limit:
+            cause = f"its buffers need {needed:,.3g} GiB, and the memory limit is {limit:g} GiB"
+            raise _FailedError("out_of_memory", f"{program.origin}: {cause}")
+
+    def _bench(self, job: Job) -> _Bench:
+        if bench := self._benches.pop(job.program_hash, None):
+            self._benches[job.program_hash] = bench
+            return bench
+        program = Program.from_text(job.code, name=job.origin)
+        self._check_memory(program, 0)
+        self._make_room(program)
+        if reference := self._store.load(job.program_hash):
+            return self._keep(job, program, checking.draw_inputs(program, reference.recipe), reference)
+        return self._new_bench(job, program)
+
+    def _new_bench(self, job: Job, program: Program) -> _Bench:
+        """Run the root, for its output and its time at once."""
+        self._make_room(program)
+        executable = self._compile(Plan.of(program), 1)
+        operations = sum(max(op.flops, op.iterations) for op in program.operations.values())
+        seconds = self._limits.run_seconds + _ROOT_SECONDS_PER_OPERATION * operations
+        scores = {}
+        for recipe in checking.recipes(program):
+            inputs = checking.draw_inputs(program, recipe)
+            run = _Runner(program, executable, inputs, seconds)
+            first_ns = run()
+            scores[recipe] = checking.usefulness(run.results)
+            if scores[recipe] == checking.MOST_USEFUL:
+                break
+        best = max(scores, key=scores.__getitem__)
+        if not scores[best]:
+            cause = "the root gives NaN, or no finite value, on every input tried, so nothing can be checked"
+            raise _FailedError("wrong_result", f"{job.origin}: {cause}")
+        if best != recipe:
+            inputs = checking.draw_inputs(program, best)
+            run = _Runner(program, executable, inputs, seconds)
+            first_ns = run()
+        reference = Reference(best, run.results, fastest(run, first_ns, CAREFUL if job.careful else ROOT))
+        self._store.save(job.program_hash, reference)
+        return self._keep(job, program, inputs, reference)
+
+    def _keep(self, job: Job, program: Program, inputs: list[Array], reference: Reference) -> _Bench:
+        sizes = [checking.typical_size(output) for output in reference.outputs]
+        bench = self._benches[job.program_hash] = _Bench(program, inputs, reference, sizes)
+        return bench
+
+    def _make_room(self, program: Program) -> None:
+        kept = program.signature.bytes
+        for count, (key, bench) in enumerate(reversed(list(self._benches.items()))):
+            kept += bench.program.signature.bytes
+            if kept > _KEPT_BYTES or count >= _KEPT_PROGRAMS:
+                del self._benches[key]
+
+
+@contextmanager
+def _alarm(seconds: float) -> Iterator[None]:
+    """Nothing can interrupt native code, so SIGALRM ends the process, which the pool reports as a timeout."""
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
