@@ -51,7 +51,9 @@ class Builder:
         return self.define(shape, f"linalg.fill ins({scalar} : {self.element}) outs({_typed([empty])}) -> $T")
 
     def named(self, op: str, inputs: Sequence[Value], output: Value, attributes: str = "") -> Value:
-        return self.define(output.shape, f"linalg.{op} {attributes}ins({_typed(inputs)}) outs({_typed([output])}) -> $T")
+        return self.define(
+            output.shape, f"linalg.{op} {attributes}ins({_typed(inputs)}) outs({_typed([output])}) -> $T"
+        )
 
     def generic(self, subscripts: str, inputs: Sequence[Value], output: Value, body: Sequence[str]) -> Value:
         """`subscripts` are as in einsum. `body` is ops on `%a`, `%b`, ... and `%out`; each defines `%t0`, `%t1`, ...
@@ -62,7 +64,9 @@ class Builder:
         terms = [*(operands.split(",") if inputs else []), result]
         loops = list(dict.fromkeys(result + operands.replace(",", "")))
         dims = {letter: f"d{number}" for number, letter in enumerate(loops)}
-        maps = ", ".join(f"affine_map<({', '.join(dims.values())}) -> ({', '.join(map(dims.__getitem__, t))})>" for t in terms)
+        maps = ", ".join(
+            f"affine_map<({', '.join(dims.values())}) -> ({', '.join(map(dims.__getitem__, t))})>" for t in terms
+        )
         kinds = ", ".join('"parallel"' if letter in result else '"reduction"' for letter in loops)
         names = [*(f"%{chr(ord('a') + number)}" for number in range(len(inputs))), "%out"]
         typed = [op if " : " in op else f"{op} : {self.element}" for op in body]

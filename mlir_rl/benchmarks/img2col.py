@@ -45,4 +45,6 @@ def _rewrite(root: ir.Operation, tag: str) -> None:
     except ir.MLIRError as error:
         raise ScheduleError(describe(error, f"img2col on {tag} gives invalid IR")) from None
     except ValueError:
-        raise ScheduleError(f"img2col: upstream cannot rewrite {tag}; it may be dilated, or of another layout") from None
+        raise ScheduleError(
+            f"img2col: upstream cannot rewrite {tag}; it may be dilated, or of another layout"
+        ) from None

@@ -27,7 +27,13 @@ _CONVOLUTIONS = (
     *((64 << n, 128 << n, window, 2, 8 << n) for n in range(3) for window in (1, 3)),
     *((64 << n, 256 << n, 1, 1, 4 << n) for n in range(4)),
     *((256 << n, 64 << n, 1, 1, 4 << n) for n in range(4)),
-    *((16, 96, 1, 1, 2), (144, 24, 1, 1, 4), (32, 192, 1, 1, 8), (384, 96, 1, 1, 16), (160, 960, 1, 1, 32)),  # MobileNet
+    *(
+        (16, 96, 1, 1, 2),
+        (144, 24, 1, 1, 4),
+        (32, 192, 1, 1, 8),
+        (384, 96, 1, 1, 16),
+        (160, 960, 1, 1, 32),
+    ),  # MobileNet
     *((128, 32, 3, 1, 4), (128, 32, 3, 1, 8), (128, 32, 3, 1, 16), (16, 64, 3, 1, 4)),  # DenseNet, SqueezeNet
     *((16, 32, 5, 1, 8), (48, 64, 5, 1, 8), (96, 208, 3, 1, 16), (32, 64, 3, 2, 4)),  # Inception, YOLO
 )
@@ -77,21 +83,27 @@ def _batch_matmuls() -> Iterator[Sized]:
 
 
 def _convolutions() -> Iterator[Sized]:
-    for layout, resolution, (channels, filters, window, stride, scale) in product(_LAYOUTS, _RESOLUTIONS, _CONVOLUTIONS):
+    for layout, resolution, (channels, filters, window, stride, scale) in product(
+        _LAYOUTS, _RESOLUTIONS, _CONVOLUTIONS
+    ):
         size = resolution // scale
         benchmark = operators.conv(layout, 1, channels, size * stride + window - 1, filters, window, stride)
         yield size**2 * channels * filters * window**2, benchmark
 
 
 def _depthwise_convolutions() -> Iterator[Sized]:
-    for layout, batch, resolution, (channels, window, stride, scale) in product(_LAYOUTS, (1, 4), _RESOLUTIONS, _DEPTHWISE):
+    for layout, batch, resolution, (channels, window, stride, scale) in product(
+        _LAYOUTS, (1, 4), _RESOLUTIONS, _DEPTHWISE
+    ):
         size = resolution // scale
         benchmark = operators.depthwise_conv(layout, batch, channels, size * stride + window - 1, window, stride)
         yield batch * size**2 * channels * window**2, benchmark
 
 
 def _poolings() -> Iterator[Sized]:
-    for layout, batch, resolution, (kind, channels, window, stride, scale) in product(_LAYOUTS, (1, 4), _RESOLUTIONS, _POOLING):
+    for layout, batch, resolution, (kind, channels, window, stride, scale) in product(
+        _LAYOUTS, (1, 4), _RESOLUTIONS, _POOLING
+    ):
         size = resolution // scale
         benchmark = operators.pooling(layout, kind, batch, channels, size * stride + window % 2 * 2, window, stride)
         yield batch * size**2 * channels * window**2, benchmark

@@ -47,7 +47,9 @@ def read_times(json_file: Path, folder: Path) -> dict[str, float]:
     for name, time in entries.items():
         if not isinstance(time, float) or not 0 < time < math.inf:
             shown = f"{time:g}" if isinstance(time, float) else json.dumps(time)[:40]
-            raise MlirRLError(f"{json_file}: the time of {name!r} must be a positive number of nanoseconds, not {shown}")
+            raise MlirRLError(
+                f"{json_file}: the time of {name!r} must be a positive number of nanoseconds, not {shown}"
+            )
         if time < LEAST_NANOSECONDS:
             raise MlirRLError(
                 f"{json_file}: the time of {name!r}, {time:g}, is too small to be nanoseconds; if the file holds "

@@ -181,10 +181,10 @@ class Emitter:
         if count == 1:
             yield 0
             return
-        number = self.name()
+        number, (start, end, step) = self.name(), map(self.integer, (0, count, 1))
         opening = (
             f"omp.parallel num_threads({self.constant(f'{count} : i32')} : i32) {{\nomp.wsloop nowait {{\n"
-            f"omp.loop_nest ({number}) : i64 = ({self.integer(0)}) to ({self.integer(count)}) step ({self.integer(1)}) {{"
+            f"omp.loop_nest ({number}) : i64 = ({start}) to ({end}) step ({step}) {{"
         )
         with self.scope(opening, "omp.yield\n}\n}\nomp.terminator\n}"):
             yield number

@@ -26,7 +26,10 @@ class Executable:
             try:
                 scheduled = apply_schedule(state, Target(host().vector_bytes, threads))
                 self._engine = ExecutionEngine(
-                    lower(scheduled), opt_level=3, shared_libs=[openmp_library()] if self.parallel else [], enable_pic=True
+                    lower(scheduled),
+                    opt_level=3,
+                    shared_libs=[openmp_library()] if self.parallel else [],
+                    enable_pic=True,
                 )
             except ir.MLIRError as error:
                 raise CompileError(f"{origin}: {describe(error, 'compiling it failed')}") from None

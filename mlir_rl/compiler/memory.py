@@ -14,6 +14,7 @@ _STORED_AS = {"i1": ("i8", "arith.extui", "arith.trunci"), "index": ("i64", "ari
 _LARGEST_SHUFFLED_STRIDE = 4
 _FEWEST_TRANSPOSED = 3
 _I32_LIMIT = 1 << 31
+_NO_DIGITS = Index()
 
 
 def stored_type(element: str) -> str:
@@ -46,7 +47,7 @@ class View:
     pointer: str
     """At the tile's origin, digits aside."""
     strides: Mapping[int, int]
-    digits: Index = Index()
+    digits: Index = _NO_DIGITS
     reach: int = 0
     """No digit moves further than this."""
     padded: bool = False

@@ -56,6 +56,11 @@ class Access:
     def loops(self) -> frozenset[int]:
         return self.flat.loops
 
+    @cached_property
+    def unit_stride_loop(self) -> int | None:
+        """The loop that walks through neighbouring elements. Of several, as in a window, the first."""
+        return next((loop for loop, stride in self.flat.strides.items() if stride == 1), None)
+
     def matrix(self, loop_count: int) -> list[list[int]]:
         """A row for each tensor dimension: each loop's coefficient, then the constant. Digits are left out."""
         return [[*(index.strides.get(loop, 0) for loop in range(loop_count)), index.offset] for index in self.indices]

@@ -75,7 +75,9 @@ class Cache:
             self._database.execute("PRAGMA synchronous = NORMAL")
 
     def get(self, key: Key) -> Measurement | None:
-        query = f"SELECT status, time_ns, detail FROM measurements WHERE {_SAME_SETTING} AND threads = ? AND schedule = ?"
+        query = (
+            f"SELECT status, time_ns, detail FROM measurements WHERE {_SAME_SETTING} AND threads = ? AND schedule = ?"
+        )
         with self._explained():
             row = self._database.execute(query, key).fetchone()
         return row and Measurement(row[0], row[1], row[2], cached=True)

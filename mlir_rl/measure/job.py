@@ -4,6 +4,8 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
+from mlir_rl.ir.program import Program
+
 Status = Literal["ok", "wrong_result", "compile_error", "crash", "timeout", "out_of_memory"]
 
 
@@ -15,6 +17,13 @@ class Limits:
     """Plus one second for each op."""
     run_seconds: float = 10.0
     """A schedule gets 30 times its root's time more; a root gets 50 ns for each operation more."""
+
+    def memory_refusal(self, program: Program, workspace_bytes: int = 0) -> str | None:
+        signature = program.signature
+        needed = (signature.bytes + sum(buffer.bytes for buffer in signature.results) + workspace_bytes) / (1 << 30)
+        if needed <= self.memory_gib:
+            return None
+        return f"{program.origin}: its buffers need {needed:,.3f} GiB, and the memory limit is {self.memory_gib:g} GiB"
 
 
 @dataclass(frozen=True)

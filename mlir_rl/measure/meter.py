@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Self
 
+from mlir_rl.errors import MlirRLError, ProgramError
 from mlir_rl.ir.program import Program
 from mlir_rl.machine import usable_cores
 from mlir_rl.measure.cache import Cache, Key, cache_folder
@@ -41,6 +42,17 @@ class Meter:
         self.workers = workers or len(usable_cores())
         self._make_measurer = make_measurer
         self._open: _Open | None = None
+
+    def configure(self, workers: int | None, limits: Limits) -> None:
+        for name, value in {"workers": workers, **{f"limits.{k}": v for k, v in vars(limits).items()}}.items():
+            if value is not None and not 0 < value < 1e9:
+                raise MlirRLError(f"{name} must be above 0 and below 1e9, not {value}")
+        self.close()
+        self.workers, self.limits = workers or self.workers, limits
+
+    def check_fits(self, program: Program) -> None:
+        if refusal := self.limits.memory_refusal(program):
+            raise ProgramError(refusal)
 
     def root(self, program: Program, afresh: bool = False) -> Future[Measurement]:
         """The unscheduled program's time on this machine, on one thread."""

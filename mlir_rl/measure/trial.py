@@ -45,7 +45,9 @@ class _Runner:
         self._workspace = aligned_empty([executable.workspace_bytes])
         for array in (*self.results, self._workspace):
             checking.poison(array)
-        self._seeds = [(out, inputs[b.seed]) for out, b in zip(self.results, buffers, strict=True) if b.seed is not None]
+        self._seeds = [
+            (out, inputs[b.seed]) for out, b in zip(self.results, buffers, strict=True) if b.seed is not None
+        ]
         self._call = executable.bind([*inputs, *self.results, self._workspace])
         self._alive, self._seconds = (executable, inputs), seconds
 
@@ -108,11 +110,8 @@ class Trials:
         return executable
 
     def _check_memory(self, program: Program, workspace_bytes: int) -> None:
-        signature, limit = program.signature, self._limits.memory_gib
-        needed = (signature.bytes + sum(buffer.bytes for buffer in signature.results) + workspace_bytes) / (1 << 30)
-        if needed > limit:
-            cause = f"its buffers need {needed:,.3g} GiB, and the memory limit is {limit:g} GiB"
-            raise _FailedError("out_of_memory", f"{program.origin}: {cause}")
+        if refusal := self._limits.memory_refusal(program, workspace_bytes):
+            raise _FailedError("out_of_memory", refusal)
 
     def _bench(self, job: Job) -> _Bench:
         if bench := self._benches.pop(job.program_hash, None):

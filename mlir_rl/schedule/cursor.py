@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from random import Random
+
 from mlir_rl.schedule.schedule import Plan
 from mlir_rl.schedule.transformation import Choice, Decisions, Menu, Transformation
 
@@ -33,6 +35,11 @@ class Cursor:
             self._arrive(self.plan.then(finished.value))
             return finished.value
         return None
+
+    def finish_randomly(self, random: Random) -> Plan:
+        while not self.done:
+            self.choose(random.choice(self.choice.options))
+        return self.plan
 
     def copy(self) -> Cursor:
         return _restored(self.plan, self.menu, self._chosen)

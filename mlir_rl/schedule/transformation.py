@@ -50,6 +50,8 @@ class Transformation(ABC):
     """Neighbours with the same value here give the same nest in either order, so the canonical text sorts them."""
     overrides_itself: ClassVar[bool] = False
     """Whether, of two among such neighbours, only the later counts."""
+    sizes_registers: ClassVar[bool] = False
+    """Whether its sizes are those of the register tile, not of a band."""
 
     @classmethod
     def parse(cls, arguments: Sequence[str]) -> Self:

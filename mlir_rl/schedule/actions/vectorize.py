@@ -29,6 +29,7 @@ class Vectorize(Transformation):
     """
 
     name = "vectorize"
+    sizes_registers = True
     sizes: Sizes
 
     @classmethod

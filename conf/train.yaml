@@ -1,0 +1,10 @@
+# docs/training.md explains every key.
+defaults:
+  - train_schema
+  - env: MlirRL-v0
+  - _self_
+
+seed: 0
+episodes: 2400
+threads: 1
+resume: false

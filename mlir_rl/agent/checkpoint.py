@@ -1,0 +1,58 @@
+"""Checkpoints: tensors and plain data only, so that loading one runs no code."""
+
+import io
+import os
+import pickle
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from mlir_rl.env.observation import FEATURE_VERSION
+from mlir_rl.errors import MlirRLError
+from mlir_rl.files import replacing
+from mlir_rl.schedule.transformation import Menu
+
+FORMAT_VERSION = 1
+FILE_NAME = "checkpoint.pt"
+
+
+def spaces_of(menu: Menu) -> dict[str, Any]:
+    """Everything that gives a network's inputs and outputs their meaning."""
+    return {
+        "actions": [action.name for action in menu.actions],
+        "sizes": list(menu.sizes),
+        "max_loops": menu.max_loops,
+        "max_operands": menu.max_operands,
+        "feature_version": FEATURE_VERSION,
+    }
+
+
+def save(path: Path, contents: dict[str, Any]) -> None:
+    data = io.BytesIO()
+    torch.save({"format": FORMAT_VERSION, **contents}, data)
+    with replacing(path) as draft, draft.open("wb") as file:
+        file.write(data.getbuffer())
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def load(path: Path) -> dict[str, Any]:
+    try:
+        contents = torch.load(io.BytesIO(path.read_bytes()), map_location="cpu", weights_only=True)
+    except OSError as error:
+        raise MlirRLError(f"{path}: {error.strerror}") from None
+    except (RuntimeError, EOFError, ValueError, LookupError, pickle.UnpicklingError):
+        contents = None
+    if not isinstance(contents, dict) or not isinstance(contents.get("format"), int):
+        raise MlirRLError(f"{path}: it is damaged, or no mlir-rl checkpoint")
+    if contents["format"] > FORMAT_VERSION:
+        cause = f"it is in format {contents['format']}, and this release reads up to {FORMAT_VERSION}; upgrade mlir-rl"
+        raise MlirRLError(f"{path}: {cause}")
+    return contents
+
+
+def check_spaces(path: Path, contents: dict[str, Any], menu: Menu) -> None:
+    for key, wanted in spaces_of(menu).items():
+        if contents["spaces"][key] != wanted:
+            raise MlirRLError(f"{path}: it was trained with {key}={contents['spaces'][key]}, not {wanted}")

@@ -1,0 +1,129 @@
+"""The training loop: sample episodes, measure them all at once, update, save."""
+
+import statistics
+from collections import Counter
+from collections.abc import Sequence
+from concurrent.futures import Future
+from pathlib import Path
+
+import torch
+from torch.utils.tensorboard import SummaryWriter
+from tqdm import tqdm
+
+from mlir_rl.agent import checkpoint, ppo
+from mlir_rl.agent.policy import Policy
+from mlir_rl.agent.rollout import Episode, walk
+from mlir_rl.benchmarks.benchmark import Benchmark
+from mlir_rl.env.environment import MlirRLEnv
+from mlir_rl.env.rewards import episode_return
+from mlir_rl.errors import MlirRLError
+from mlir_rl.measure.job import Measurement
+
+_Measured = list[tuple[int, Future[Measurement]]]
+"""Measurements, each after the number of decisions that it follows."""
+
+
+class Trainer:
+    def __init__(self, env: MlirRLEnv, config: ppo.PPOConfig, seed: int, folder: Path) -> None:
+        config.check()
+        self.env, self.config, self.folder = env, config, folder
+        self.checkpoint_path = folder / checkpoint.FILE_NAME
+        torch.set_num_threads(1)  # the cores are for measuring
+        torch.manual_seed(seed)
+        self.policy = Policy(env.observer.shapes, len(env.table), config.hidden)
+        self.optimizer = torch.optim.Adam(self.policy.parameters(), config.lr, eps=1e-5)
+        self.random = torch.Generator().manual_seed(seed)
+        self.episodes = 0
+        self.statuses: Counter[str] = Counter()
+        self.curve: list[tuple[int, float]] = []
+        """Episodes so far, and the mean return of the last batch."""
+
+    def resume(self) -> None:
+        path = self.checkpoint_path
+        saved = checkpoint.load(path)
+        checkpoint.check_spaces(path, saved, self.env.menu)
+        if saved["hidden"] != self.config.hidden:
+            raise MlirRLError(f"{path}: it was trained with agent.hidden={saved['hidden']}, not {self.config.hidden}")
+        self.policy.load_state_dict(saved["policy"])
+        self.optimizer.load_state_dict(saved["optimizer"])
+        self.random.set_state(saved["random"])
+        self.episodes, self.statuses, self.curve = saved["episodes"], Counter(saved["statuses"]), saved["curve"]
+
+    def save(self) -> None:
+        contents = {
+            "spaces": checkpoint.spaces_of(self.env.menu),
+            "hidden": self.config.hidden,
+            "policy": self.policy.state_dict(),
+            "optimizer": self.optimizer.state_dict(),
+            "random": self.random.get_state(),
+            "episodes": self.episodes,
+            "statuses": dict(self.statuses),
+            "curve": self.curve,
+        }
+        checkpoint.save(self.checkpoint_path, contents)
+
+    def train(self, episodes: int) -> None:
+        """Go on until `episodes` have been played in all, with a checkpoint after every update."""
+        self.save()
+        with (
+            SummaryWriter(self.folder / "tensorboard", purge_step=self.episodes + 1) as board,
+            tqdm(total=episodes, initial=self.episodes, desc="Training", unit="episode", smoothing=0.1) as bar,
+        ):
+            while self.episodes < episodes:
+                played, metrics = self._play(self._draw(episodes - self.episodes), bar)
+                progress = self.episodes / episodes
+                metrics |= ppo.update(self.policy, self.optimizer, played, self.config, progress, self.random)
+                self.episodes += len(played)
+                self.curve.append((self.episodes, metrics["charts/episodic_return"]))
+                self.save()
+                for name, value in metrics.items():
+                    board.add_scalar(name, value, self.episodes)  # type: ignore[no-untyped-call]
+                bar.set_postfix(log_speedup=f"{self.curve[-1][1]:.2f}", refresh=False)
+
+    def _draw(self, most: int) -> list[Benchmark]:
+        """The benchmark of each episode in a batch."""
+        benchmarks, config = self.env.benchmarks, self.config
+        numbers = torch.randint(len(benchmarks), (config.benchmarks_per_update,), generator=self.random).tolist()
+        return [benchmarks[number] for number in numbers for _ in range(config.episodes_per_benchmark)][:most]
+
+    def _play(self, benchmarks: Sequence[Benchmark], bar: "tqdm[None]") -> tuple[list[Episode], dict[str, float]]:
+        episodes = walk(self.policy, [self.env.start(benchmark) for benchmark in benchmarks], self.random)
+        measured = [self._submit(episode) for episode in episodes]
+        returns, outcomes = [], []
+        for benchmark, episode, measurements in zip(benchmarks, episodes, measured, strict=True):
+            earned, outcome = self._pay(benchmark, episode, measurements)
+            returns.append(earned)
+            outcomes.append(outcome)
+            bar.update()
+        self.statuses.update(outcome.status for outcome in outcomes)
+        size = self.config.episodes_per_benchmark
+        for start in range(0, len(episodes), size):
+            ppo.center_rewards(episodes[start : start + size])
+        return episodes, {
+            "charts/episodic_return": statistics.fmean(returns),
+            "charts/episodic_length": statistics.fmean(len(episode.decisions) for episode in episodes),
+            "charts/failure_rate": statistics.fmean(outcome.status != "ok" for outcome in outcomes),
+            "charts/cache_hit_rate": statistics.fmean(outcome.cached for outcome in outcomes),
+        }
+
+    def _submit(self, episode: Episode) -> _Measured:
+        plans = {episode.cursor.plan.schedule: (len(episode.decisions), episode.cursor.plan)}
+        if self.env.reward_kind == "immediate":
+            for number, decision in reversed(list(enumerate(episode.decisions, 1))):
+                if decision.plan.schedule.steps:
+                    plans[decision.plan.schedule] = (number, decision.plan)
+        return [(number, self.env.measure(plan)) for number, plan in sorted(plans.values(), key=lambda pair: pair[0])]
+
+    def _pay(self, benchmark: Benchmark, episode: Episode, measurements: _Measured) -> tuple[float, Measurement]:
+        """Give the decisions the rewards that the environment's steps would. Gives their sum, and how it ended."""
+        paid = 0.0
+        for number, future in measurements:
+            measurement = future.result()
+            earned = episode_return(measurement, self.env.roots.of(benchmark))
+            if number:
+                episode.decisions[number - 1].reward = earned - paid
+            paid = earned
+            if measurement.status != "ok":
+                del episode.decisions[number:]
+                break
+        return paid, measurement

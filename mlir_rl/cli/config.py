@@ -1,0 +1,47 @@
+"""Hydra's structured configs."""
+
+from dataclasses import dataclass, field
+
+from hydra.core.config_store import ConfigStore
+from omegaconf import MISSING
+
+from mlir_rl.agent.ppo import PPOConfig
+from mlir_rl.measure.job import Limits
+from mlir_rl.registry import presets
+
+
+@dataclass
+class EnvConfig:
+    """The environment's keyword arguments, less those at the top level. The `env` group is the files in `envs/`."""
+
+    suite: str = MISSING
+    reward: str = MISSING
+    actions: list[str] = MISSING
+    sizes: list[int] = MISSING
+    max_loops: int = MISSING
+    max_operands: int = MISSING
+    feature_version: int = MISSING
+    files: list[str] | None = None
+    cache: bool = True
+
+
+@dataclass
+class TrainConfig:
+    env: EnvConfig = MISSING
+    agent: PPOConfig = field(default_factory=PPOConfig)
+    limits: Limits = field(default_factory=Limits)
+    seed: int = MISSING
+    episodes: float = MISSING  # a float, so that 1e4 is accepted
+    threads: int = MISSING
+    workers: int | None = None
+    resume: bool = MISSING
+    benchmarks_folder_path: str | None = None
+    json_file: str | None = None
+    eval_json_file: str | None = None
+
+
+def register_configs() -> None:
+    store = ConfigStore.instance()
+    store.store("train_schema", TrainConfig)
+    for id_, kwargs in presets().items():
+        store.store(id_, EnvConfig(**kwargs), group="env")

@@ -1,0 +1,66 @@
+"""What the commands share: their common arguments, and how they print."""
+
+import argparse
+import json
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from mlir_rl.errors import MlirRLError, ScheduleError
+from mlir_rl.schedule.transformation import parse_number
+
+BAD_INPUT = 2
+FAILED = 1
+_INTERRUPTED = 130
+_UNLIMITED_WIDTH = 10_000
+
+
+@contextmanager
+def exit_on_bad_input() -> Iterator[None]:
+    try:
+        yield
+    except MlirRLError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(BAD_INPUT)
+    except KeyboardInterrupt:
+        sys.exit(_INTERRUPTED)
+
+
+def add_program_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", help="a linalg program, as .mlir text")
+    parser.add_argument("--entry", help="the function to use, where there are several")
+
+
+def count(text: str) -> int:
+    """An argparse type: a whole number of at least 1."""
+    try:
+        return parse_number(text.strip().lower(), 1)
+    except ScheduleError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def print_json(result: object) -> None:
+    print(json.dumps(result, indent=2))
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Cells are plain text, and are never cut short. The first column is aligned left."""
+    table = Table(box=None, pad_edge=False)
+    for number, title in enumerate(header):
+        table.add_column(title, justify="right" if number else "left")
+    for row in rows:
+        table.add_row(*(Text(str(cell)) for cell in row))
+    Console(width=_UNLIMITED_WIDTH).print(table)
+
+
+def duration(nanoseconds: float) -> str:
+    unit, size = next((pair for pair in (("s", 1e9), ("ms", 1e6), ("us", 1e3)) if nanoseconds >= pair[1]), ("ns", 1))
+    return f"{nanoseconds / size:.4g} {unit}"
+
+
+def times(ratio: float | None) -> str:
+    return "-" if ratio is None else f"{ratio:.2f}x"

@@ -1,0 +1,67 @@
+"""Compile a program under a schedule, check it against the root, and time both."""
+
+import argparse
+import sys
+
+from mlir_rl.cli.output import FAILED, add_program_arguments, count, duration, print_json, print_table, times
+from mlir_rl.compiler.nests import Target
+from mlir_rl.compiler.pipeline import apply_schedule
+from mlir_rl.env.rewards import speedup
+from mlir_rl.errors import ProgramError
+from mlir_rl.ir.bindings import fresh_context, parse
+from mlir_rl.ir.metrics import count_number_of_operations, get_diff_operation_count
+from mlir_rl.ir.program import Program
+from mlir_rl.machine import host
+from mlir_rl.measure.meter import Meter
+from mlir_rl.schedule.schedule import Plan, Schedule
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_program_arguments(parser)
+    parser.add_argument("--schedule", default="", metavar="TEXT", help="without one, the root runs alone")
+    parser.add_argument("--threads", type=count, default=1)
+
+
+def execute(options: argparse.Namespace) -> None:
+    program = Program.from_file(options.file, options.entry)
+    plan = Plan.of(program, Schedule.parse(options.schedule))
+    with Meter(workers=1) as meter:
+        measurement = root = meter.root(program, afresh=not plan.schedule.steps).result()
+        if root.status == "out_of_memory":
+            raise ProgramError(root.detail)
+        if plan.schedule.steps:
+            measurement = meter.submit(plan, options.threads, afresh=True).result()
+    diff = _op_count_diff(plan, options.threads) if measurement.status == "ok" else ()
+    ratio = speedup(measurement, root.time_ns)
+    if options.json:
+        print_json(
+            {
+                "benchmark": program.name,
+                "status": measurement.status,
+                "detail": measurement.detail,
+                "schedule": str(plan.schedule),
+                "exec_time_ns": measurement.time_ns,
+                "root_time_ns": root.time_ns,
+                "speedup": ratio,
+                "op_count_diff": diff,
+            }
+        )
+    elif measurement.time_ns and root.time_ns:
+        print(f"status: ok\nschedule: {plan.schedule}")
+        print(f"time: {duration(measurement.time_ns)} ({program.flops / measurement.time_ns:.3g} GFLOP/s)")
+        print(f"root: {duration(root.time_ns)}\nspeedup: {times(ratio)}\n")
+        print_table(("op", "count", "change"), diff)
+    else:
+        print(f"status: {measurement.status}\n{measurement.detail}")
+    if measurement.status != "ok":
+        sys.exit(FAILED)
+
+
+def _op_count_diff(plan: Plan, threads: int) -> tuple[tuple[str, int, str], ...]:
+    """From the program as written to the scheduled one, before it is lowered to LLVM."""
+    program = plan.state.program
+    with fresh_context():
+        before = after = count_number_of_operations(parse(program.code, program.origin))
+        if plan.schedule.steps:
+            after = count_number_of_operations(apply_schedule(plan.state, Target(host().vector_bytes, threads)).module)
+    return get_diff_operation_count(before.items(), after.items())

@@ -1,0 +1,89 @@
+"""The Hydra entry point behind `python train.py` and `mlir-rl train`."""
+
+import os
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, cast
+
+import hydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.errors import HydraException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from mlir_rl.agent.trainer import Trainer
+from mlir_rl.benchmarks.sources import select
+from mlir_rl.cli.config import TrainConfig, register_configs
+from mlir_rl.cli.output import exit_on_bad_input, print_table, times
+from mlir_rl.env.environment import MlirRLEnv
+from mlir_rl.errors import MlirRLError
+from mlir_rl.evaluation import summary as summaries
+from mlir_rl.evaluation.plots import plot_learning_curve
+from mlir_rl.files import packaged
+
+
+def main() -> None:
+    register_configs()
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then lets errors through, instead of exiting 1 with its own words
+    with exit_on_bad_input():
+        try:
+            hydra.main(str(packaged("conf")), "train", version_base="1.3")(task)()
+        except (HydraException, OmegaConfBaseException) as error:
+            causes = [str(each).strip() for each in (error, error.__cause__) if each]
+            raise MlirRLError("\n".join(causes)) from None
+
+
+def task(raw: DictConfig) -> float:
+    """Train, evaluate, and give the geometric mean speedup on the validation split, for sweepers to maximise."""
+    config = cast(TrainConfig, OmegaConf.to_object(raw))
+    folder = Path(HydraConfig.get().runtime.output_dir)
+    if not (config.episodes >= 0 and config.episodes.is_integer()):
+        raise MlirRLError(f"episodes must be a whole number of at least 0, not {config.episodes:g}")
+    paths = {key: getattr(config, key) for key in ("benchmarks_folder_path", "json_file", "eval_json_file")}
+    with MlirRLEnv(**asdict(config.env), **paths, threads=config.threads) as env:
+        env.meter.configure(config.workers, config.limits)
+        held_out = [select(config.env.suite, split, config.env.files, **paths) for split in ("eval", "validation")]
+        for benchmark in (*env.benchmarks, *held_out[0]):
+            if isinstance(benchmark.source, Path):
+                env.meter.check_fits(benchmark.program)  # a bad file should show now, not an hour in
+        trainer = Trainer(env, config.agent, config.seed, folder)
+        summary = _resume(trainer, config)
+        if summary is None:
+            trainer.train(int(config.episodes))
+            plot_learning_curve(trainer.curve, folder / "learning_curve.png")
+            summary = summaries.summarize(env, trainer.policy, held_out[0], held_out[1], config.seed)
+            summary |= {"episodes": trainer.episodes, "training_statuses": dict(trainer.statuses)}
+            summaries.write_summary(folder, summary)
+    _print_summary(summary)
+    print(f"The checkpoint, logs, learning curve and {summaries.FILE_NAME} are in {folder}")
+    return summary["validation_geomean_speedup"] or 0.0
+
+
+def _resume(trainer: Trainer, config: TrainConfig) -> dict[str, Any] | None:
+    """Load the folder's checkpoint, if there is one. Gives the summary of a run that has finished."""
+    path = trainer.checkpoint_path
+    if not path.exists():
+        if config.resume:
+            print(f"There is no checkpoint in {trainer.folder} to resume from: starting afresh", file=sys.stderr)
+        return None
+    if not config.resume:
+        raise MlirRLError(f"{path}: a run is here already; add resume=true to go on, or choose another hydra.run.dir")
+    trainer.resume()
+    print(f"Resuming from {path}, after {trainer.episodes} episodes")
+    if trainer.episodes < config.episodes or not (trainer.folder / summaries.FILE_NAME).exists():
+        return None
+    summary = summaries.read_summary(trainer.folder)
+    return summary if summary["episodes"] == trainer.episodes else None
+
+
+def _print_summary(summary: dict[str, Any]) -> None:
+    rows = [(each["name"], each["family"], each["status"], times(each["speedup"])) for each in summary["benchmarks"]]
+    print_table(("benchmark", "family", "status", "speedup"), rows)
+    print()
+    means = {**summary["families"], "all": summary}
+    rows = [
+        (name, times(each["geomean_speedup"]), times(each["random_geomean_speedup"])) for name, each in means.items()
+    ]
+    print_table(("geometric mean", "policy", "random"), rows)
+    print(f"\nFailures: {summary['failures']}")

@@ -1,0 +1,53 @@
+"""One flat `Discrete` space for every kind of decision."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mlir_rl.errors import MlirRLError
+from mlir_rl.schedule.actions import ACTIONS
+from mlir_rl.schedule.transformation import WHOLE, Choice, Menu
+
+
+def make_menu(actions: Sequence[str], sizes: Sequence[int], max_loops: int, max_operands: int, threads: int) -> Menu:
+    """`stop` is always on the menu, so that every op can end."""
+    names = dict.fromkeys([*([actions] if isinstance(actions, str) else actions), "stop"])
+    for name in names:
+        if name not in ACTIONS:
+            raise MlirRLError(f"actions: there is no {name!r}; the choices are {', '.join(ACTIONS)}")
+    for name, values in dict(
+        sizes=sizes, max_loops=[max_loops], max_operands=[max_operands], threads=[threads]
+    ).items():
+        for value in values:
+            if not isinstance(value, int) or value < 1:
+                raise MlirRLError(f"{name}: expected a whole number of at least 1, not {value!r}")
+    return Menu(tuple(ACTIONS[name] for name in names), tuple(sorted({1, *sizes})), max_loops, max_operands, threads)
+
+
+class ActionTable:
+    """Transformations, then sizes ("the whole loop" first), then loops, then operands."""
+
+    def __init__(self, menu: Menu) -> None:
+        self.meanings = [
+            *(("transformation", number) for number in range(len(menu.actions))),
+            *(("size", size) for size in (WHOLE, *menu.sizes)),
+            *(("loop", loop) for loop in range(menu.max_loops)),
+            *(("operand", operand) for operand in range(menu.max_operands)),
+        ]
+        self._numbers = {meaning: number for number, meaning in enumerate(self.meanings)}
+
+    def __len__(self) -> int:
+        return len(self.meanings)
+
+    def mask(self, choice: Choice) -> NDArray[np.bool_]:
+        mask = np.zeros(len(self.meanings), bool)
+        mask[[self._numbers[choice.kind, option] for option in choice.options]] = True
+        return mask
+
+    def option(self, choice: Choice, action: int) -> int | None:
+        """What `action` picks in `choice`; None if it is illegal."""
+        if not 0 <= action < len(self.meanings):
+            return None
+        kind, option = self.meanings[action]
+        return option if kind == choice.kind and option in choice.options else None

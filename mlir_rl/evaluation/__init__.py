@@ -1,0 +1,1 @@
+"""Judging policies, and showing the results."""
