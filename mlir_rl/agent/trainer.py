@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import Future
 from pathlib import Path
+from typing import Never
 
 import torch
 from torch.utils.tensorboard import SummaryWriter
@@ -77,7 +78,7 @@ class Trainer:
                 self.curve.append((self.episodes, metrics["charts/episodic_return"]))
                 self.save()
                 for name, value in metrics.items():
-                    board.add_scalar(name, value, self.episodes)  # type: ignore[no-untyped-call]
+                    board.add_scalar(name, value, self.episodes)
                 bar.set_postfix(log_speedup=f"{self.curve[-1][1]:.2f}", refresh=False)
 
     def _draw(self, most: int) -> list[Benchmark]:
@@ -86,7 +87,7 @@ class Trainer:
         numbers = torch.randint(len(benchmarks), (config.benchmarks_per_update,), generator=self.random).tolist()
         return [benchmarks[number] for number in numbers for _ in range(config.episodes_per_benchmark)][:most]
 
-    def _play(self, benchmarks: Sequence[Benchmark], bar: "tqdm[None]") -> tuple[list[Episode], dict[str, float]]:
+    def _play(self, benchmarks: Sequence[Benchmark], bar: "tqdm[Never]") -> tuple[list[Episode], dict[str, float]]:
         episodes = walk(self.policy, [self.env.start(benchmark) for benchmark in benchmarks], self.random)
         measured = [self._submit(episode) for episode in episodes]
         returns, outcomes = [], []

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import closing
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, cast
@@ -41,7 +42,7 @@ def task(raw: DictConfig) -> float:
     if not (config.episodes >= 0 and config.episodes.is_integer()):
         raise MlirRLError(f"episodes must be a whole number of at least 0, not {config.episodes:g}")
     paths = {key: getattr(config, key) for key in ("benchmarks_folder_path", "json_file", "eval_json_file")}
-    with MlirRLEnv(**asdict(config.env), **paths, threads=config.threads) as env:
+    with closing(MlirRLEnv(**asdict(config.env), **paths, threads=config.threads)) as env:
         env.meter.configure(config.workers, config.limits)
         held_out = [select(config.env.suite, split, config.env.files, **paths) for split in ("eval", "validation")]
         for benchmark in (*env.benchmarks, *held_out[0]):
@@ -82,8 +83,8 @@ def _print_summary(summary: dict[str, Any]) -> None:
     print_table(("benchmark", "family", "status", "speedup"), rows)
     print()
     means = {**summary["families"], "all": summary}
-    rows = [
+    families = [
         (name, times(each["geomean_speedup"]), times(each["random_geomean_speedup"])) for name, each in means.items()
     ]
-    print_table(("geometric mean", "policy", "random"), rows)
+    print_table(("geometric mean", "policy", "random"), families)
     print(f"\nFailures: {summary['failures']}")

@@ -16,9 +16,8 @@ def make_menu(actions: Sequence[str], sizes: Sequence[int], max_loops: int, max_
     for name in names:
         if name not in ACTIONS:
             raise MlirRLError(f"actions: there is no {name!r}; the choices are {', '.join(ACTIONS)}")
-    for name, values in dict(
-        sizes=sizes, max_loops=[max_loops], max_operands=[max_operands], threads=[threads]
-    ).items():
+    counts = {"sizes": sizes, "max_loops": [max_loops], "max_operands": [max_operands], "threads": [threads]}
+    for name, values in counts.items():
         for value in values:
             if not isinstance(value, int) or value < 1:
                 raise MlirRLError(f"{name}: expected a whole number of at least 1, not {value!r}")

@@ -151,7 +151,7 @@ class MlirRLEnv(gymnasium.Env[Observation, int]):
         fork.action_space = copy.deepcopy(self.action_space)
         return fork
 
-    def render(self) -> str | None:  # type: ignore[override]
+    def render(self) -> str | None:
         return render(self._cursor.plan.state) if self._cursor and self.render_mode else None
 
     def close(self) -> None:

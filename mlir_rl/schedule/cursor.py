@@ -13,6 +13,8 @@ class Cursor:
 
     def __init__(self, plan: Plan, menu: Menu) -> None:
         self.menu = menu
+        self.action: type[Transformation] | None
+        self._decisions: Decisions[Transformation] | None
         self._arrive(plan)
 
     @property
@@ -56,10 +58,9 @@ class Cursor:
         while not state.done and len(state.nest.tile) > menu.max_loops:
             state = state.advanced()
         self.plan = Plan(state, plan.schedule)
-        self.action: type[Transformation] | None = None
+        self.action = self._decisions = None
         self.answers: list[tuple[Choice, int]] = []
         self._chosen: list[int] = []
-        self._decisions: Decisions[Transformation] | None = None
         actions = () if state.done else enumerate(menu.actions)
         offered = tuple(n for n, action in actions if not action.refusal(state) and action.offered(state, menu))
         self.choice = Choice("transformation", offered)

@@ -52,7 +52,7 @@ class Fuse(Transformation):
             return None
         if nest.compute.updates:
             return "both ops are reductions"
-        if state.readers_of(producer) != {nest.tag}:
+        if state.readers_of(producer) != frozenset([nest.tag]):
             return f"{producer.tag} is a reduction that other ops use too"
         if _loop_map(nest.compute, producer.compute) is None:
             return f"the op does not read each element of {producer.tag} exactly once"
@@ -82,7 +82,7 @@ class Fuse(Transformation):
             fused = _as_epilogue(state, producer)
         else:
             fused = nest.computing(_inlined(nest.compute, producer.compute))
-        unused = state.readers_of(producer) == {nest.tag}
+        unused = state.readers_of(producer) == frozenset([nest.tag])
         return state.rewired([replace(fused, fused=(*nest.fused, producer.tag))], [producer.tag] if unused else [])
 
 

@@ -1,0 +1,64 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+
+import mlir_rl
+from mlir_rl import MlirRLError, Program
+from mlir_rl.benchmarks import operators
+from tests.support import arguments_for, assert_close, hazard
+
+PROGRAM = Program.from_text(operators.matmul(24, 20, 48, accumulate=True).source, name="mine")
+A, B, C = arguments_for(PROGRAM)
+
+
+@pytest.fixture(scope="module")
+def kernel():
+    return mlir_rl.compile(PROGRAM, mlir_rl.Schedule.parse("operation_0: vectorize(d1=16, d0=4)"))
+
+
+def test_arguments_are_untouched_and_calls_repeat(kernel):
+    before = C.copy()
+    for _ in range(2):
+        assert_close(kernel(A, B, C), before + A @ B)
+    np.testing.assert_array_equal(C, before)
+
+
+def test_torch_in_gives_torch_out(kernel):
+    result = kernel(*(torch.tensor(each, requires_grad=True) for each in (A, B, C)))
+    assert isinstance(result, torch.Tensor)
+    assert_close(result.numpy(), C + A @ B)
+
+
+def test_out_is_filled_and_returned(kernel):
+    out = np.full_like(C, np.nan)
+    assert kernel(A, B, C, out=out) is out
+    assert_close(out, C + A @ B)
+
+
+def test_any_strides_are_accepted(kernel):
+    assert_close(kernel(np.asfortranarray(A), B[::-1], C), C + A @ B[::-1])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "out", "cause"),
+    [
+        ((A, B), None, "takes 3 arguments"),
+        ((A.T, B, C), None, r"argument 0 must be float32 \(24, 20\)"),
+        ((A, B.astype(np.float64), C), None, "not float64"),
+        ((A, B, C), C, "shares memory"),
+        ((A, B, C), np.empty((48, 24), np.float32).T, "contiguous"),
+    ],
+)
+def test_a_wrong_call_is_refused(kernel, arguments, out, cause):
+    with pytest.raises(MlirRLError, match=f"mine: .*{cause}"):
+        kernel(*arguments, out=out)
+
+
+def test_python_threads_do_not_share_intermediates():
+    program = hazard("shared_producer")
+    kernel, calls = mlir_rl.compile(program), [arguments_for(program, seed) for seed in range(200)]
+    with ThreadPoolExecutor(4) as pool:
+        for (a, b), got in zip(calls, pool.map(lambda call: kernel(*call), calls), strict=True):
+            assert_close(got, a @ b - (a @ b).T)

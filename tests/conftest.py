@@ -1,0 +1,24 @@
+import pytest
+from hypothesis import settings
+
+from mlir_rl.benchmarks import operators
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def cache_dir(tmp_path, monkeypatch):
+    """Each test has an empty cache, and none touches the user's."""
+    monkeypatch.setenv("MLIR_RL_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.delenv("DISABLE_IMG2COL", raising=False)
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def matmul_file(tmp_path):
+    """A fill (operation_0) and a 24x20 by 20x48 matmul (operation_1)."""
+    path = tmp_path / "programs" / "mine.mlir"
+    path.parent.mkdir()
+    path.write_text(operators.matmul(24, 20, 48).source)
+    return path

@@ -1,0 +1,96 @@
+import sys
+from functools import partial
+from pathlib import Path
+
+import psutil
+import pytest
+
+from mlir_rl import Program, Schedule
+from mlir_rl.benchmarks import operators
+from mlir_rl.benchmarks.builder import Builder
+from mlir_rl.measure.job import Limits
+from mlir_rl.measure.meter import Meter
+from mlir_rl.measure.pool import LocalPool
+from mlir_rl.schedule.schedule import Plan
+from tests.support import hazard
+
+PROGRAM = Program.from_text(operators.matmul(24, 20, 48).source, name="mine")
+PLAN = Plan.of(PROGRAM, Schedule.parse("operation_1: fuse(operation_0) vectorize(d1=16, d0=4)"))
+
+
+def faulty(fault):
+    return partial(LocalPool, command=(sys.executable, str(Path(__file__).with_name("faulty_worker.py")), fault))
+
+
+def workers():
+    return [child for child in psutil.Process().children() if "mlir_rl.measure.worker" in child.cmdline()]
+
+
+def test_a_measurement_is_made_once_and_shared():
+    with Meter() as meter:
+        first = meter.submit(PLAN).result()
+    with Meter() as meter:
+        again = meter.submit(PLAN).result()
+        assert not workers()
+        assert not meter.submit(PLAN, afresh=True).result().cached
+    assert (first.status, first.cached, again.cached, again.time_ns) == ("ok", False, True, first.time_ns)
+
+
+def test_without_a_cache_nothing_is_kept(cache_dir):
+    with Meter(cache=False) as meter:
+        assert [meter.submit(PLAN).result().cached for _ in range(2)] == [False, False]
+    assert not cache_dir.exists()
+
+
+@pytest.mark.parametrize(
+    ("fault", "status"),
+    [("wrong_op", "wrong_result"), ("unwritten", "wrong_result"), ("crash", "crash"), ("hang", "timeout")],
+)
+def test_an_injected_fault_is_caught_and_the_next_job_runs(fault, status):
+    limits = Limits(compile_seconds=1 if fault == "hang" else 60)
+    with Meter(workers=1, limits=limits, make_measurer=faulty(fault)) as meter:
+        measurement = meter.submit(PLAN).result()
+        assert (measurement.status, measurement.time_ns) == (status, None)
+        assert "mine" in measurement.detail
+        assert meter.root(hazard("reverse")).result().status == "ok"
+
+
+def test_a_crash_is_not_kept_as_final():
+    with Meter(make_measurer=faulty("crash")) as meter:
+        assert meter.submit(PLAN).result().status == "crash"
+    with Meter() as meter:
+        assert meter.submit(PLAN).result().status == "ok"
+
+
+def test_a_worker_that_died_idle_costs_nothing_and_none_outlives_the_meter():
+    with Meter(workers=1) as meter:
+        meter.root(PROGRAM).result()
+        (worker,) = workers()
+        worker.kill()
+        assert meter.submit(PLAN).result().status == "ok"
+    assert not workers()
+
+
+def test_buffers_past_the_memory_limit_are_never_allocated():
+    with Meter() as meter:
+        measurement = meter.root(Program.from_text(operators.add(1 << 20, 1 << 20).source, name="huge")).result()
+    assert measurement.status == "out_of_memory"
+    assert "huge" in measurement.detail
+
+
+@pytest.mark.parametrize(
+    ("body", "status"),
+    [(["math.log %a"], "ok"), (["arith.subf %a, %a", "arith.divf %t0, %t0"], "wrong_result")],
+    ids=["needs-positive-inputs", "always-nan"],
+)
+def test_a_check_is_never_against_nan(body, status):
+    build = Builder()
+    program = Program.from_text(build.text(build.map([build.argument(64)], *body)))
+    with Meter() as meter:
+        assert meter.submit(Plan.of(program, Schedule.parse("operation_0: vectorize(d0=16)"))).result().status == status
+
+
+def test_a_reordered_long_sum_is_no_false_alarm():
+    with Meter() as meter:
+        plan = Plan.of(hazard("long_sum"), Schedule.parse("operation_1: vectorize(d1=64)"))
+        assert meter.submit(plan).result().status == "ok"
