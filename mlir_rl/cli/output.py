@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -23,6 +24,10 @@ _UNLIMITED_WIDTH = 10_000
 def exit_on_bad_input() -> Iterator[None]:
     try:
         yield
+        sys.stdout.flush()
+    except BrokenPipeError:  # as under `| head`; Python would try to flush again on its way out
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(FAILED)
     except MlirRLError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(BAD_INPUT)

@@ -1,4 +1,8 @@
 import json
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -45,6 +49,14 @@ def test_record_mends_a_file_in_seconds(capsys, matmul_file):
 @pytest.mark.parametrize("name", ["inspect", "run", "record"])
 def test_a_missing_file_exits_2(capsys, name):
     assert "absent.mlir" in refusal(capsys, name, "absent.mlir")
+
+
+def test_a_closed_pipe_ends_quietly(matmul_file):
+    reader, writer = os.pipe()
+    os.close(reader)
+    arguments = [Path(sys.executable).with_name("mlir-rl"), "inspect", matmul_file, "--json"]
+    assert subprocess.run(arguments, stdout=writer, stderr=subprocess.PIPE).stderr == b""
+    os.close(writer)
 
 
 def test_an_illegal_schedule_exits_2(capsys, matmul_file):
