@@ -1,8 +1,11 @@
 """The layers of neural networks, in linalg."""
 
-from mlir_rl.benchmarks.builder import Builder, Shape, Value
+import math
+
+from mlir_rl.benchmarks.builder import Builder, Shape, Value, letters
 
 NCHW, NHWC = "nchw", "nhwc"
+NORM_EPSILON = 1e-5
 
 
 def matmul(build: Builder, left: Value, right: Value, start: Value | None = None) -> Value:
@@ -45,6 +48,57 @@ def add(build: Builder, left: Value, right: Value) -> Value:
 
 def relu(build: Builder, value: Value) -> Value:
     return build.map([value], f"arith.maximumf %a, {build.constant(0)}")
+
+
+def gelu(build: Builder, value: Value) -> Value:
+    scale, one, half = (build.constant(number) for number in (math.sqrt(0.5), 1, 0.5))
+    steps = (f"arith.mulf %a, {scale}", "math.erf %t0", f"arith.addf %t1, {one}", f"arith.mulf %a, {half}")
+    return build.map([value], *steps, "arith.mulf %t2, %t3")
+
+
+def bias(build: Builder, value: Value, axis: int = -1) -> Value:
+    """Add a vector, which becomes the next argument, along one axis."""
+    axes, vector = letters(len(value.shape)), build.argument(value.shape[axis])
+    return build.generic(
+        f"{axes},{axes[axis]}->{axes}", [value, vector], build.empty(value.shape), ["arith.addf %a, %b"]
+    )
+
+
+def transpose(build: Builder, value: Value, *permutation: int) -> Value:
+    axes, empty = letters(len(value.shape)), build.empty(tuple(value.shape[axis] for axis in permutation))
+    return build.generic(f"{axes}->{''.join(axes[axis] for axis in permutation)}", [value], empty, [])
+
+
+def row_sum(build: Builder, value: Value) -> Value:
+    axes = letters(len(value.shape))
+    return build.generic(f"{axes}->{axes[:-1]}", [value], build.filled(value.shape[:-1]), ["arith.addf %a, %out"])
+
+
+def softmax(build: Builder, value: Value) -> Value:
+    """Along the last axis."""
+    operands = f"ins({value.name} : $T) outs({build.empty(value.shape).name} : $T)"
+    return build.define(value.shape, f"linalg.softmax dimension({len(value.shape) - 1}) {operands} -> $T")
+
+
+def layer_norm(build: Builder, value: Value) -> Value:
+    """Along the last axis. The gain and the shift become the next arguments."""
+    axes, rows, width = letters(len(value.shape)), value.shape[:-1], value.shape[-1]
+    row, column = axes[:-1], axes[-1]
+    gain, shift = build.argument(width), build.argument(width)
+    share, epsilon = build.constant(1 / width), build.constant(NORM_EPSILON)
+    mean = build.map([row_sum(build, value)], f"arith.mulf %a, {share}")
+    squared = ["arith.subf %a, %b", "arith.mulf %t0, %t0", "arith.addf %t1, %out"]
+    squares = build.generic(f"{axes},{row}->{row}", [value, mean], build.filled(rows), squared)
+    scale = build.map([squares], f"arith.mulf %a, {share}", f"arith.addf %t0, {epsilon}", "math.rsqrt %t1")
+    return build.generic(
+        f"{axes},{row},{row},{column},{column}->{axes}",
+        [value, mean, scale, gain, shift],
+        build.empty(value.shape),
+        ["arith.subf %a, %b", "arith.mulf %t0, %c", "arith.mulf %t1, %d", "arith.addf %t2, %e"],
+    )
+
+
+ACTIVATIONS = {"relu": relu, "gelu": gelu}
 
 
 def _windowed_shape(layout: str, image: Value, channels: int, reach: int, stride: int) -> Shape:

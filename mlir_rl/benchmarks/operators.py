@@ -54,5 +54,33 @@ def relu(*shape: int) -> Benchmark:
     return finished(build, layers.relu(build, build.argument(*shape)), "relu", *shape)
 
 
+def dense(activation: str, rows: int, depth: int, columns: int) -> Benchmark:
+    """A matmul, a bias and an activation."""
+    build = Builder()
+    product = layers.matmul(build, build.argument(rows, depth), build.argument(depth, columns))
+    result = layers.ACTIVATIONS[activation](build, layers.bias(build, product))
+    return finished(build, result, "dense", activation, rows, depth, columns)
+
+
+def softmax(*shape: int) -> Benchmark:
+    build = Builder()
+    return finished(build, layers.softmax(build, build.argument(*shape)), "softmax", *shape)
+
+
+def layer_norm(*shape: int) -> Benchmark:
+    build = Builder()
+    return finished(build, layers.layer_norm(build, build.argument(*shape)), "layer_norm", *shape)
+
+
+def transpose(rows: int, columns: int) -> Benchmark:
+    build = Builder()
+    return finished(build, layers.transpose(build, build.argument(rows, columns), 1, 0), "transpose", rows, columns)
+
+
+def row_sum(*shape: int) -> Benchmark:
+    build = Builder()
+    return finished(build, layers.row_sum(build, build.argument(*shape)), "row_sum", *shape)
+
+
 def _image(build: Builder, layout: str, batch: int, channels: int, size: int) -> Value:
     return build.argument(*layers.image_shape(layout, batch, channels, size, size))
