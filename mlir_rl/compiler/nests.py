@@ -9,6 +9,7 @@ from mlir_rl.compiler.cells import RegisterTile, origin_offset
 from mlir_rl.compiler.emitter import Emitter, Integer, Value
 from mlir_rl.compiler.memory import Buffer, View, advance
 from mlir_rl.compiler.microkernel import Microkernel
+from mlir_rl.compiler.packing import PackedLayout
 from mlir_rl.compiler.place import LoopWriter, Place
 from mlir_rl.compiler.workspace import aligned
 from mlir_rl.ir.expr import Access, Tensor, element_bytes, row_major_strides
@@ -75,12 +76,17 @@ class _NestWriter:
         self.levels = nest.levels()
         self.lanes = max(2, group.target.vector_bytes // nest.compute.widest_bytes)
         self.loops = LoopWriter(self.emit, nest.compute.extents, keep_as_written=nest.vector_loop is not None)
+        self.layouts = {each.access: PackedLayout(self.emit, nest, each, self.lanes) for each in nest.packings}
 
     def write(self, place: Place, depth: int = 0) -> list[Value]:
         """Everything inside the first `depth` bands."""
         for member in self.group.group:
             if member.site and member.site[:2] == (self.nest.tag, depth):
                 place = self._write_member(member, place)
+        for access in (packing.access for packing in self.nest.packings if packing.level == depth):
+            pointer = self.group.allocate(self.layouts[access].bytes, place)
+            self.layouts[access].write_copy(pointer, place, self.loops)
+            place = replace(place, packed={**place.packed, access: pointer})
         if depth == len(self.nest.bands):
             self._write_inner_loops(place)
             return []
@@ -94,10 +100,11 @@ class _NestWriter:
     def _write_member(self, member: Nest, place: Place) -> Place:
         """Compute a producer's tile into scratch memory, and make it stand for the producer's results."""
         assert member.site is not None
-        bound = dict(member.site.binding)
-        extents = member.compute.extents
-        starts = tuple(place.starts[bound[loop]] if loop in bound else 0 for loop in range(len(extents)))
-        ends = tuple(place.ends[bound[loop]] if loop in bound else extent for loop, extent in enumerate(extents))
+        bound, extents = member.bound_loops, member.compute.extents
+        starts: list[Integer] = [0] * len(extents)
+        ends: list[Integer] = list(extents)
+        for loop, host_loop, divisor in member.site.binding:
+            starts[loop], ends[loop] = (self.emit.divide(at[host_loop], divisor) for at in (place.starts, place.ends))
         buffers = dict(place.buffers)
         for output in member.compute.outputs:
             dims = zip(output.indices, output.tensor.shape, strict=True)
@@ -110,7 +117,7 @@ class _NestWriter:
             buffers[output.tensor] = buffer._replace(pointer=pointer)
         with self.emit.scope():
             _NestWriter(self.group, member).write(
-                Place(starts, ends, (1,) * len(extents), buffers, thread=place.thread)
+                Place(tuple(starts), tuple(ends), (1,) * len(extents), buffers, thread=place.thread)
             )
         return replace(place, buffers=buffers)
 
@@ -145,5 +152,7 @@ class _NestWriter:
         self.loops.write(outer, place, [], body)
 
     def _view(self, access: Access, place: Place, tile: RegisterTile) -> View | Value:
+        if access in place.packed:
+            return self.layouts[access].view(place.packed[access], place, tile)
         buffer = place.buffers[access.tensor]
         return buffer if isinstance(buffer, Value) else View.of(self.emit, tile, buffer, access)

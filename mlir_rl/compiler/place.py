@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from mlir_rl.compiler.emitter import Emitter, Integer, Value
 from mlir_rl.compiler.memory import Buffer
-from mlir_rl.ir.expr import Tensor
+from mlir_rl.ir.expr import Access, Tensor
 from mlir_rl.schedule.nest import Level
 
 
@@ -19,8 +19,10 @@ class Place:
     sizes: tuple[int, ...]
     """The static length of each loop that has been cut down to its register tile."""
     buffers: Mapping[Tensor, Buffer | Value]
-    distances: Mapping[Level, Integer] = field(default_factory=dict)
-    """How far each enclosing level has come."""
+    distances: Mapping[tuple[int, int | None], Integer] = field(default_factory=dict)
+    """How far each enclosing level has come, by its loop and band."""
+    packed: Mapping[Access, str] = field(default_factory=dict)
+    """A pointer to the copy of each input that has been packed."""
     thread: Integer | None = None
 
     def inside(self, emit: Emitter, level: Level, start: Integer, end: Integer, size: int = 1) -> Place:
@@ -31,7 +33,7 @@ class Place:
             starts=(*self.starts[:loop], start, *self.starts[loop + 1 :]),
             ends=(*self.ends[:loop], end, *self.ends[loop + 1 :]),
             sizes=(*self.sizes[:loop], size, *self.sizes[loop + 1 :]),
-            distances={**self.distances, level: distance},
+            distances={**self.distances, (loop, level.band): distance},
         )
 
 

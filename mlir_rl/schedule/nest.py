@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from mlir_rl.ir.compute import Compute
-from mlir_rl.ir.expr import Access, element_bytes
+from mlir_rl.ir.expr import Access
 
 
 class Band(NamedTuple):
@@ -24,13 +23,20 @@ class Packing(NamedTuple):
     level: int
 
 
+class Binding(NamedTuple):
+    """A producer's loop that covers only its host's tile, with one iteration for each `divisor` of the host's."""
+
+    loop: int
+    host_loop: int
+    divisor: int = 1
+
+
 class Site(NamedTuple):
     """A place inside the first `level` bands of another nest, where a producer computes what that tile needs."""
 
     host: str
     level: int
-    binding: tuple[tuple[int, int], ...] = ()
-    """`(own loop, host's loop)` for each loop that covers only the host's tile."""
+    binding: tuple[Binding, ...] = ()
 
 
 class Level(NamedTuple):
@@ -79,13 +85,13 @@ class Nest:
 
     def confined_to(self, site: Site, host: Nest) -> Nest:
         sizes = host.tile_at(site.level)
-        bound = {loop: sizes[host_loop] for loop, host_loop in site.binding}
+        bound = {loop: sizes[host_loop] // divisor for loop, host_loop, divisor in site.binding}
         tile = tuple(min(extent, bound.get(loop, extent)) for loop, extent in enumerate(self.compute.extents))
         return replace(self, site=site, tile=tile, outer_tile=tile)
 
     def computing(self, compute: Compute) -> Nest:
         """This untouched nest with another computation, whose bound loops have not changed."""
-        bound = dict(self.site.binding) if self.site else {}
+        bound = self.bound_loops
         tile = tuple(self.tile[loop] if loop in bound else extent for loop, extent in enumerate(compute.extents))
         return replace(Nest.of(self.tag, compute), site=self.site, fused=self.fused, tile=tile, outer_tile=tile)
 
@@ -93,6 +99,10 @@ class Nest:
     def untouched(self) -> bool:
         """Whether nothing refers to the loops yet, so that they may still be redefined."""
         return not (self.bands or self.packings or self.unrolled) and self.order == tuple(range(len(self.order)))
+
+    @property
+    def bound_loops(self) -> frozenset[int]:
+        return frozenset(binding.loop for binding in self.site.binding) if self.site else frozenset()
 
     @property
     def confined(self) -> bool:
@@ -130,12 +140,3 @@ class Nest:
         sink = self.vector_loop is not None or self.unrolled or not self.compute.can_spill
         order = sorted(self.order, key=self.is_reduction) if sink else self.order
         return levels + [Level(loop, spans[loop], self.registers[loop], None) for loop in order if spans[loop] > 1]
-
-
-def footprint(access: Access, tile: tuple[int, ...]) -> int:
-    """Bytes of its tensor that `access` touches over one tile."""
-    spans = []
-    for index, size in zip(access.indices, access.tensor.shape, strict=True):
-        low, high = index.bounds(tile)
-        spans.append(min(size, high - low + 1))
-    return min(math.prod(spans), math.prod(tile[loop] for loop in access.loops)) * element_bytes(access.type)

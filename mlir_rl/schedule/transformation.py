@@ -79,6 +79,10 @@ class Transformation(ABC):
         yield from ()
         return cls()
 
+    def answer(self, choice: Choice) -> int | None:
+        """What this transformation would say to one of `decide`'s choices. Search uses it to make small changes."""
+        return None
+
     def canonical(self, state: State) -> Self | None:
         """The one spelling of this transformation here; None if it changes nothing."""
         return self
@@ -114,6 +118,12 @@ def parse_sizes(arguments: Sequence[str]) -> Sizes:
     if len(dict(sizes)) < len(sizes):
         raise ScheduleError("a loop is named twice")
     return sizes
+
+
+def parse_one_size(arguments: Sequence[str]) -> tuple[int, int]:
+    if len(arguments) != 1:
+        raise ScheduleError("expected one size, such as d2=4")
+    return parse_sizes(arguments)[0]
 
 
 def format_sizes(sizes: Sizes) -> list[str]:

@@ -49,13 +49,13 @@ def test_every_id_passes_the_checker(id_, matmul_file):
 
 def test_the_spaces_of_v0_are_pinned():
     with gym.make(ID) as env:
-        assert env.action_space == gym.spaces.Discrete(55)
+        assert env.action_space == gym.spaces.Discrete(61)
         assert {key: space.shape for key, space in env.observation_space.items()} == {
             "loops": (12, 34),
             "operands": (6, 13),
-            "sizes": (28, 9),
+            "sizes": (31, 9),
             "op": (32,),
-            "decision": (15,),
+            "decision": (18,),
             "machine": (6,),
         }
 

@@ -5,9 +5,12 @@ from mlir_rl.schedule.actions.fuse import Fuse
 from mlir_rl.schedule.actions.fuse_tile import FuseTile
 from mlir_rl.schedule.actions.img2col import Img2col
 from mlir_rl.schedule.actions.interchange import Interchange
+from mlir_rl.schedule.actions.pack import Pack
 from mlir_rl.schedule.actions.parallelize import Parallelize
+from mlir_rl.schedule.actions.split import Split
 from mlir_rl.schedule.actions.stop import Stop
 from mlir_rl.schedule.actions.tile import Tile
+from mlir_rl.schedule.actions.unroll import Unroll
 from mlir_rl.schedule.actions.vectorize import Vectorize
 from mlir_rl.schedule.transformation import Transformation
 
@@ -19,6 +22,9 @@ _LISTED: list[type[Transformation]] = [
     Flatten,
     Fuse,
     FuseTile,
+    Split,
+    Pack,
+    Unroll,
     Vectorize,
     Stop,
 ]

@@ -20,14 +20,14 @@ class Flatten(Transformation):
     def refusal(cls, state: State) -> str | None:
         if not state.nest.untouched:
             return TOUCHED
-        return None if _runs(state.nest.compute, _bound(state)) else "no two loops are contiguous in every operand"
+        return (
+            None
+            if _runs(state.nest.compute, state.nest.bound_loops)
+            else "no two loops are contiguous in every operand"
+        )
 
     def apply(self, state: State) -> State:
-        return state.with_nest(state.nest.computing(flattened(state.nest.compute, _bound(state))))
-
-
-def _bound(state: State) -> frozenset[int]:
-    return frozenset(dict(state.nest.site.binding) if state.nest.site else ())
+        return state.with_nest(state.nest.computing(flattened(state.nest.compute, state.nest.bound_loops)))
 
 
 @lru_cache(maxsize=4096)

@@ -131,5 +131,5 @@ def _as_epilogue(state: State, producer: Nest) -> Nest:
     if nest.site is None:
         return fused
     loops = _loop_map(nest.compute, producer.compute) or {}
-    binding = tuple((own, host) for loop, host in nest.site.binding for own in loops[loop].loops)
+    binding = tuple(each._replace(loop=own) for each in nest.site.binding for own in loops[each.loop].loops)
     return fused.confined_to(nest.site._replace(binding=binding), state.nests[nest.site.host])

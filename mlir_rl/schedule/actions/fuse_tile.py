@@ -1,8 +1,10 @@
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-from mlir_rl.ir.index import loop_index
+from mlir_rl.ir.expr import Access
+from mlir_rl.ir.index import digit, loop_index
 from mlir_rl.schedule.actions.fuse import Fuse
-from mlir_rl.schedule.nest import Nest, Site
+from mlir_rl.schedule.nest import Binding, Nest, Site
 from mlir_rl.schedule.state import State
 
 
@@ -46,20 +48,31 @@ def _site(state: State, producer: Nest) -> Site | str:
     if any(packing.access.tensor in outputs and packing.level < level for packing in host.packings):
         return f"{producer.tag} is packed outside this tile"
 
-    tiled = [loop for loop, size in enumerate(host.tile_at(level)) if size < host.compute.extents[loop]]
-    candidates = {loop: set(range(len(producer.tile))) for loop in tiled}
+    sizes = host.tile_at(level)
+    tiled = [loop for loop, size in enumerate(sizes) if size < host.compute.extents[loop]]
+    candidates: dict[int, list[set[Binding]]] = {loop: [] for loop in tiled}
     for reader in (state.nests[tag] for tag in readers):
         if reader is host:
-            own_loop = {loop: loop for loop in tiled}
+            followed = [Binding(loop, loop) for loop in tiled]
         elif reader.site and reader.site[:2] == place:
-            own_loop = {host_loop: loop for loop, host_loop in reader.site.binding}
+            followed = list(reader.site.binding)
         else:
             return f"{reader.tag} reads {producer.tag} too, outside this tile"
         for access in (access for access in reader.compute.reads if access.tensor in outputs):
-            dims = list(zip(access.indices, outputs[access.tensor].indices, strict=True))
-            for loop in tiled:
-                candidates[loop] &= {written.loop for read, written in dims if read == loop_index(own_loop[loop])}
-    binding = {min(found): loop for loop, found in candidates.items() if found}
-    if len(binding) < len(tiled):
-        return f"tiles would overlap in {producer.tag}: each tiled loop must index it directly"
-    return Site(*place, tuple(sorted(binding.items())))
+            for binding in followed:
+                found = _bindings(binding, reader.compute.extents[binding.loop], access, outputs[access.tensor])
+                candidates[binding.host_loop].append(
+                    {each for each in found if sizes[each.host_loop] % each.divisor == 0}
+                )
+    agreed = [set.intersection(*found) for found in candidates.values()]
+    if not all(agreed):
+        return f"tiles would overlap in {producer.tag}: each tiled loop must index it directly, or by whole rows"
+    return Site(*place, tuple(sorted(map(min, agreed))))
+
+
+def _bindings(reader: Binding, extent: int, read: Access, written: Access) -> Iterator[Binding]:
+    """The producer's loops that follow the reader's: directly, or as the leading digit of a flattened loop."""
+    for index, own, size in zip(read.indices, written.indices, read.tensor.shape, strict=True):
+        divisor, rest = divmod(extent, size)
+        if own.loop is not None and not rest and index == digit(loop_index(reader.loop), divisor, 0):
+            yield Binding(own.loop, reader.host_loop, reader.divisor * divisor)

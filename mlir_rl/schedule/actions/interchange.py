@@ -46,6 +46,9 @@ class Interchange(Transformation):
             left.remove(loop)
         return cls(tuple(order))
 
+    def answer(self, choice: Choice) -> int | None:
+        return next((loop for loop in self.order if loop in choice.options), None)
+
     def canonical(self, state: State) -> Self | None:
         check_loops(state, self.order)
         present = state.nest.open_loops

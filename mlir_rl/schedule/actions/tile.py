@@ -69,6 +69,9 @@ class Tile(Transformation):
                 sizes.append((loop, size))
         return cls(tuple(sorted(sizes)))
 
+    def answer(self, choice: Choice) -> int:
+        return next((size for loop, size in self.sizes if loop == choice.loop), WHOLE)
+
     def canonical(self, state: State) -> Self | None:
         check_loops(state, [loop for loop, _ in self.sizes])
         sizes = tuple((loop, size) for loop, size in self.sizes if size < state.nest.tile[loop])

@@ -4,7 +4,7 @@ from typing import Self
 
 from mlir_rl.schedule.actions.tile import misfit
 from mlir_rl.schedule.nest import Nest
-from mlir_rl.schedule.registers import MAX_TILE_ELEMENTS, MAX_VECTORS, overflow
+from mlir_rl.schedule.registers import overflow, room_for
 from mlir_rl.schedule.state import State
 from mlir_rl.schedule.transformation import (
     WHOLE,
@@ -45,6 +45,11 @@ class Vectorize(Transformation):
         return "integer division could trap in an unused lane" if state.nest.compute.can_trap else None
 
     @classmethod
+    def offered(cls, state: State, menu: Menu) -> bool:
+        nest = state.nest
+        return any(not _lane_refusal(nest, loop) and _has_size(nest, menu, loop) for loop in nest.open_loops)
+
+    @classmethod
     def decide(cls, state: State, menu: Menu) -> Decisions[Self]:
         nest = state.nest
         loops = [loop for loop in sorted(nest.open_loops) if not _lane_refusal(nest, loop)]
@@ -53,13 +58,16 @@ class Vectorize(Transformation):
         # Innermost first: those loops share the most data with the lanes.
         others = [loop for loop in reversed(nest.open_loops) if loop != lanes and not nest.is_reduction(loop)]
         for loop in [lanes, *others]:
-            largest = min(nest.tile[loop] - 1, MAX_TILE_ELEMENTS if loop == lanes else MAX_VECTORS)
-            offers = [size for size in menu.sizes if 1 < size <= largest] + [WHOLE]
-            options = [size for size in offers if _allowed(nest, lanes, sizes, loop, size or nest.tile[loop])]
+            room = room_for(nest, _registers(nest, sizes), lanes, loop)
+            offers = [size for size in menu.sizes if 1 < size < nest.tile[loop] and nest.fits(loop, size)] + [WHOLE]
+            options = [size for size in offers if room(size or nest.tile[loop])]
             size = yield Choice("size", tuple(options if loop == lanes else [1, *options]), loop)
             if size != 1:
                 sizes[loop] = size or nest.tile[loop]
         return cls(((lanes, sizes.pop(lanes)), *sorted(sizes.items())))
+
+    def answer(self, choice: Choice) -> int:
+        return self.sizes[0][0] if choice.loop is None else dict(self.sizes).get(choice.loop, 1)
 
     def canonical(self, state: State) -> Self:
         check_loops(state, [loop for loop, _ in self.sizes])
@@ -89,9 +97,6 @@ def _registers(nest: Nest, sizes: Mapping[int, int]) -> tuple[int, ...]:
     return tuple(sizes.get(loop, size) for loop, size in enumerate(nest.registers))
 
 
-def _allowed(nest: Nest, lanes: int, sizes: Mapping[int, int], loop: int, size: int) -> bool:
-    return nest.fits(loop, size) and not overflow(nest, _registers(nest, {**sizes, loop: size}), lanes)
-
-
 def _has_size(nest: Nest, menu: Menu, loop: int) -> bool:
-    return any(size > 1 and _allowed(nest, loop, {}, loop, size) for size in (*menu.sizes, nest.tile[loop]))
+    room = room_for(nest, nest.registers, loop, loop)
+    return any(size > 1 and nest.fits(loop, size) and room(size) for size in (*menu.sizes, nest.tile[loop]))

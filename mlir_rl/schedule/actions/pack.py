@@ -1,0 +1,58 @@
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+from mlir_rl.errors import ScheduleError
+from mlir_rl.ir.expr import Access, element_bytes
+from mlir_rl.schedule.nest import Nest, Packing
+from mlir_rl.schedule.state import State
+from mlir_rl.schedule.transformation import Choice, Decisions, Menu, Transformation, parse_number, require
+
+MAX_PACKED_BYTES = 64 << 20
+
+
+@dataclass(frozen=True)
+class Pack(Transformation):
+    """Copy an input's tile, inside the bands made so far, into the order in which the finished nest reads it."""
+
+    name = "pack"
+    commutes_within = "level"
+    operand: int
+
+    @classmethod
+    def parse(cls, arguments: Sequence[str]) -> Self:
+        if len(arguments) != 1:
+            raise ScheduleError("expected the number of one input, such as 1")
+        return cls(parse_number(arguments[0], 0))
+
+    def arguments(self) -> list[str]:
+        return [str(self.operand)]
+
+    @classmethod
+    def decide(cls, state: State, menu: Menu) -> Decisions[Self]:
+        inputs = enumerate(state.nest.compute.inputs[: menu.max_operands])
+        return cls((yield Choice("operand", tuple(n for n, access in inputs if not _refusal(state.nest, access)))))
+
+    def answer(self, choice: Choice) -> int:
+        return self.operand
+
+    def apply(self, state: State) -> State:
+        nest, inputs = state.nest, state.nest.compute.inputs
+        if self.operand >= len(inputs):
+            raise ScheduleError(f"the inputs are: {', '.join(f'{n} for {a}' for n, a in enumerate(inputs)) or 'none'}")
+        require(_refusal(nest, inputs[self.operand]))
+        return state.with_nest(replace(nest, packings=(*nest.packings, Packing(inputs[self.operand], len(nest.bands)))))
+
+
+def _refusal(nest: Nest, access: Access) -> str | None:
+    if any(packing.access == access for packing in nest.packings):
+        return "that input is packed already"
+    elements = math.prod([nest.tile[loop] for loop in access.loops])
+    if elements == 1:
+        return "the tile reads one element of that input"
+    if elements == math.prod(nest.tile):
+        return "the tile reads each element of that input once, so a copy gains nothing"
+    if elements * element_bytes(access.type) > MAX_PACKED_BYTES:
+        return f"the copy would take more than {MAX_PACKED_BYTES >> 20} MiB: tile the op first"
+    return None
