@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 from mlir_rl.compiler.cells import Cell, RegisterTile
 from mlir_rl.compiler.emitter import Emitter, Value, type_text
+from mlir_rl.compiler.vector_math import expand
 from mlir_rl.ir.expr import Access, Apply, Carried, Constant, Expr, Position, postorder
 
 # A multiply and an add become one FMA only with `contract`. `nsz` spares min and max from ordering -0 and +0.
@@ -49,6 +50,8 @@ class Body:
 def apply(emit: Emitter, node: Apply, operands: Sequence[Value]) -> Value:
     width = max(operand.width for operand in operands)
     operands = [emit.broadcast(operand, width) for operand in operands]
+    if expanded := expand(emit, node.name, operands[0]):
+        return expanded
     attributes = dict(node.attributes)
     if node.name in _FAST_MATH:
         attributes["fastmath"] = f"#arith.fastmath<{_FAST_MATH[node.name]}>"
