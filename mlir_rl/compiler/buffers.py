@@ -1,5 +1,6 @@
 """Aligned arrays, and seeded contents for them."""
 
+import ctypes
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -11,13 +12,17 @@ from mlir_rl.compiler.workspace import ALIGNMENT
 from mlir_rl.ir.signature import Buffer
 
 Array = NDArray[Any]
+_NO_BYTES = ctypes.c_char * 0
 
 
 def aligned_empty(shape: Sequence[int], dtype: DTypeLike = np.uint8) -> Array:
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    memory = np.empty(size + ALIGNMENT, np.uint8)
-    start = -memory.ctypes.data % ALIGNMENT
-    return memory[start : start + size].view(dtype).reshape(shape)
+    memory = np.empty(math.prod(shape) * np.dtype(dtype).itemsize + ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, memory, -address_of(memory) % ALIGNMENT)
+
+
+def address_of(array: Array) -> int:
+    """Of a dense, writable array. This takes a third of the time of `array.ctypes.data`."""
+    return ctypes.addressof(_NO_BYTES.from_buffer(array))
 
 
 class Recipe(NamedTuple):

@@ -3,7 +3,6 @@
 import ctypes
 import importlib.metadata
 from collections.abc import Callable, Sequence
-from functools import partial
 
 import numpy as np
 from mlir import ir
@@ -41,12 +40,21 @@ class Executable:
         self._function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address)
         self.workspace_bytes = scheduled.workspace_bytes
 
-    def bind(self, buffers: Sequence[Array]) -> Callable[[], None]:
-        """A call on the signature's buffers and the workspace, all dense. The caller keeps them, and this, alive."""
-        pointers = np.array([buffer.ctypes.data for buffer in buffers] * 2, np.uintp)
+    def bind(self, buffers: Sequence[Array | None]) -> Callable[[Sequence[int]], None]:
+        """A call on the signature's buffers and the workspace, all dense. It takes an address for each None."""
+        count = len(buffers)
+        table = np.array([0] * count + [0 if buffer is None else buffer.ctypes.data for buffer in buffers], np.uintp)
         # The JIT's wrapper takes an array of pointers to the arguments.
-        pointers[: len(buffers)] = pointers.ctypes.data + pointers.itemsize * np.arange(len(buffers), len(pointers))
-        return partial(self._function, pointers.ctypes.data_as(ctypes.c_void_p))
+        table[:count] = table.ctypes.data + table.itemsize * np.arange(count, 2 * count)
+        open_places = [count + number for number, buffer in enumerate(buffers) if buffer is None]
+        function, cells, pointer = self._function, table.data, ctypes.c_void_p(table.ctypes.data)
+
+        def call(addresses: Sequence[int], _kept_alive: object = (self, buffers)) -> None:
+            for number, place in enumerate(open_places):
+                cells[place] = addresses[number]
+            function(pointer)
+
+        return call
 
 
 def openmp_library() -> str:
