@@ -2,7 +2,10 @@
 
 import ctypes
 import importlib.metadata
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache, partial
+from typing import NamedTuple
 
 import numpy as np
 from mlir import ir
@@ -17,46 +20,54 @@ from mlir_rl.machine import host
 from mlir_rl.schedule.state import State
 
 
+class Binding(NamedTuple):
+    run: Callable[[], None]
+    cells: memoryview
+    places: list[int]
+    """Where in `cells` the address of each open buffer goes, before `run`."""
+    kept_alive: object
+
+
 class Executable:
     def __init__(self, state: State, threads: int) -> None:
         origin = state.program.origin
         self.parallel = threads > 1 and state.parallel
-        with fresh_context():
-            try:
-                scheduled = apply_schedule(state, Target(host().vector_bytes, threads))
-                self._engine = ExecutionEngine(
-                    lower(scheduled),
-                    opt_level=3,
-                    shared_libs=[openmp_library()] if self.parallel else [],
-                    enable_pic=True,
-                )
-            except ir.MLIRError as error:
-                raise CompileError(f"{origin}: {describe(error, 'compiling it failed')}") from None
-            except RuntimeError as error:
-                raise CompileError(f"{origin}: compiling it failed: {error}") from None
+        with compiling(origin):
+            scheduled = apply_schedule(state, Target(host().vector_bytes, threads))
+            self._engine = load(lower(scheduled), self.parallel)
         address = self._engine.raw_lookup(ENTRY)
         if not address:
             raise CompileError(f"{origin}: compiling it failed: it needs a function that this process does not have")
         self._function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address)
         self.workspace_bytes = scheduled.workspace_bytes
 
-    def bind(self, buffers: Sequence[Array | None]) -> Callable[[Sequence[int]], None]:
-        """A call on the signature's buffers and the workspace, all dense. It takes an address for each None."""
+    def bind(self, buffers: Sequence[Array | None]) -> Binding:
+        """To the signature's buffers and the workspace, all dense. Those given as None are left open."""
         count = len(buffers)
         table = np.array([0] * count + [0 if buffer is None else buffer.ctypes.data for buffer in buffers], np.uintp)
         # The JIT's wrapper takes an array of pointers to the arguments.
         table[:count] = table.ctypes.data + table.itemsize * np.arange(count, 2 * count)
-        open_places = [count + number for number, buffer in enumerate(buffers) if buffer is None]
-        function, cells, pointer = self._function, table.data, ctypes.c_void_p(table.ctypes.data)
-
-        def call(addresses: Sequence[int], _kept_alive: object = (self, buffers)) -> None:
-            for number, place in enumerate(open_places):
-                cells[place] = addresses[number]
-            function(pointer)
-
-        return call
+        places = [count + number for number, buffer in enumerate(buffers) if buffer is None]
+        return Binding(partial(self._function, ctypes.c_void_p(table.ctypes.data)), table.data, places, (self, buffers))
 
 
+@contextmanager
+def compiling(origin: str) -> Iterator[None]:
+    """A fresh context, in which MLIR's errors become ours."""
+    with fresh_context():
+        try:
+            yield
+        except ir.MLIRError as error:
+            raise CompileError(f"{origin}: {describe(error, 'compiling it failed')}") from None
+        except RuntimeError as error:
+            raise CompileError(f"{origin}: compiling it failed: {error}") from None
+
+
+def load(module: ir.Module, parallel: bool) -> ExecutionEngine:
+    return ExecutionEngine(module, opt_level=3, shared_libs=[openmp_library()] if parallel else [], enable_pic=True)
+
+
+@cache
 def openmp_library() -> str:
     """The JIT aborts the process on a library that does not load, so this one is tried first."""
     try:

@@ -1,15 +1,16 @@
 """A compiled program as a Python function."""
 
-import ctypes
+import sys
 import threading
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
-from mlir_rl.compiler.arrays import NumpyArrays, Slot, as_numpy, library_of
 from mlir_rl.compiler.buffers import Array, Recipe, aligned_empty, seeded
-from mlir_rl.compiler.executable import Executable
+from mlir_rl.compiler.direct_call import Call, direct_call, is_tensor
+from mlir_rl.compiler.executable import Binding, Executable
 from mlir_rl.errors import MlirRLError
 from mlir_rl.ir.program import Program
 from mlir_rl.ir.signature import Buffer
@@ -39,77 +40,62 @@ class Kernel:
         signature = self._signature = self.program.signature
         weights = enumerate(signature.weights, len(signature.arguments))
         self._weights = [seeded(buffer, seed, Recipe(signed=True, like_weights=True)) for seed, buffer in weights]
-        self._seeds = [
-            (len(signature.arguments) + number, result.seed, result.bytes)
-            for number, result in enumerate(signature.results)
-            if result.seed is not None
-        ]
-        self._slots: dict[NumpyArrays, tuple[list[Slot], list[Slot]]] = {}
-        self._per_thread = threading.local()
+        self._per_thread = _PerThread(self._converting)
 
-    def __call__(self, *arguments: Any, out: Any = None) -> Any:
-        library = library_of(arguments)
-        inputs, outputs = self._slots.get(library) or self._first_slots(library)
-        if len(arguments) != len(inputs):
-            expected = ", ".join(map(str, self._signature.arguments))
-            raise self._error(f"it takes {len(inputs)} arguments ({expected}), not {len(arguments)}")
-        addresses = [*map(library.address, arguments, inputs)]
-        if 0 in addresses:
-            converted = {n: self._input(n, arguments[n]) for n, address in enumerate(addresses) if not address}
-            addresses = [address or converted[n].ctypes.data for n, address in enumerate(addresses)]
+    # A method that passed the call on would add a sixth to a small kernel's time.
+    __call__: Call = property(attrgetter("_per_thread.latest"))  # type: ignore[assignment]
+
+    def _converting(self, *arguments: Any, out: Any = None) -> Any:
+        signature, mine = self._signature, self._per_thread
+        if len(arguments) != len(signature.arguments):
+            expected = ", ".join(map(str, signature.arguments))
+            raise self._error(f"it takes {len(signature.arguments)} arguments ({expected}), not {len(arguments)}")
+        if mine.binding is None:
+            open_arguments, open_results = ([None] * len(each) for each in (signature.arguments, signature.results))
+            workspace = aligned_empty([self._executable.workspace_bytes])
+            mine.binding = self._executable.bind([*open_arguments, *self._weights, *open_results, workspace])
+        on_tensors = any(map(is_tensor, arguments))
+        if on_tensors not in mine.direct:
+            mine.direct[on_tensors] = direct_call(signature, mine.binding, on_tensors, self._converting)
+        mine.latest = mine.direct[on_tensors]
+
+        inputs = [self._input(number, value) for number, value in enumerate(arguments)]
         if out is None:
-            results = []
-            for slot in outputs:
-                result, address = library.empty(slot)
-                results.append(result)
-                addresses.append(address)
+            outputs = results = [aligned_empty(buffer.shape, buffer.dtype) for buffer in signature.results]
+            if on_tensors:
+                results = [*map(sys.modules["torch"].from_numpy, outputs)]
         else:
             results = list(out) if isinstance(out, tuple | list) else [out]
-            self._add_outputs(results, addresses, library)
-        for result_number, argument_number, size in self._seeds:
-            ctypes.memmove(addresses[result_number], addresses[argument_number], size)
-        try:
-            call = self._per_thread.call
-        except AttributeError:
-            call = self._per_thread.call = self._new_call()
-        call(addresses)
+            outputs = self._outputs(results, inputs)
+        for output, buffer in zip(outputs, signature.results, strict=True):
+            if buffer.seed is not None:
+                output[...] = inputs[buffer.seed]
+        for place, array in zip(mine.binding.places, inputs + outputs, strict=True):
+            mine.binding.cells[place] = array.ctypes.data
+        mine.binding.run()
         return results[0] if len(results) == 1 else tuple(results)
-
-    def _first_slots(self, library: NumpyArrays) -> tuple[list[Slot], list[Slot]]:
-        signature = self._signature
-        self._slots[library] = ([*map(library.slot, signature.arguments)], [*map(library.slot, signature.results)])
-        return self._slots[library]
-
-    def _new_call(self) -> Any:
-        arguments, results = ([None] * len(each) for each in (self._signature.arguments, self._signature.results))
-        workspace = aligned_empty([self._executable.workspace_bytes])
-        return self._executable.bind([*arguments, *self._weights, *results, workspace])
 
     def _input(self, number: int, value: Any) -> Array:
         buffer = self._signature.arguments[number]
         if isinstance(value, int | float) and np.can_cast(type(value), buffer.dtype, "same_kind"):
             value = buffer.dtype.type(value)
-        array = np.asarray(as_numpy(value), order="C")
+        array = np.asarray(_as_numpy(value), order="C")
         self._check(f"argument {number}", array, buffer)
         return array if array.flags.aligned else array.copy()
 
-    def _add_outputs(self, given: Sequence[Any], addresses: list[int], library: NumpyArrays) -> None:
-        inputs, outputs = self._slots[library]
-        if len(given) != len(outputs):
-            raise self._error(f"out= needs {len(outputs)} buffers, not {len(given)}")
-        for number, slot in enumerate(outputs):
-            start = library.address(given[number], slot) or self._output(number, given[number]).ctypes.data
-            for address, other in zip(addresses, inputs + outputs, strict=False):
-                if start < address + other.bytes and address < start + slot.bytes:
-                    raise self._error(f"out[{number}] shares memory with an argument or another result")
-            addresses.append(start)
-
-    def _output(self, number: int, value: Any) -> Array:
-        array = as_numpy(value)
-        if not isinstance(array, np.ndarray) or not array.flags.carray:
-            raise self._error(f"out[{number}] must be a writable, contiguous array")
-        self._check(f"out[{number}]", array, self._signature.results[number])
-        return array
+    def _outputs(self, given: Sequence[Any], inputs: Sequence[Array]) -> list[Array]:
+        buffers = self._signature.results
+        if len(given) != len(buffers):
+            raise self._error(f"out= needs {len(buffers)} buffers, not {len(given)}")
+        outputs: list[Array] = []
+        for number, array in enumerate(map(_as_numpy, given)):
+            if not isinstance(array, np.ndarray) or not array.flags.carray:
+                raise self._error(f"out[{number}] must be a writable, contiguous array")
+            self._check(f"out[{number}]", array, buffers[number])
+            if any(np.may_share_memory(array, other) for other in (*inputs, *outputs)):
+                raise self._error(f"out[{number}] shares memory with an argument or another result")
+            outputs.append(array)
+        return outputs
 
     def _check(self, what: str, array: Array, buffer: Buffer) -> None:
         if array.shape != buffer.shape or array.dtype != buffer.dtype:
@@ -117,3 +103,16 @@ class Kernel:
 
     def _error(self, cause: str) -> MlirRLError:
         return MlirRLError(f"{self.program.origin}: {cause}")
+
+
+class _PerThread(threading.local):
+    """Each calling thread has a workspace of its own."""
+
+    def __init__(self, first: Call) -> None:
+        self.binding: Binding | None = None
+        self.direct: dict[bool, Call] = {}
+        self.latest = first
+
+
+def _as_numpy(value: Any) -> Any:
+    return value.detach().resolve_neg().numpy() if is_tensor(value) else value

@@ -144,14 +144,14 @@ def _tanh(x: _Lanes) -> _Lanes:
 def _erf(x: _Lanes) -> _Lanes:
     """`1 - exp(-t q(t))`, where `q` is smooth enough for one polynomial over the whole range."""
     size = _magnitude(x, x.format.erf_reach)
-    slope = (size * (2 / x.format.erf_reach) - 1.0).polynomial(_erf_coefficients(x.format))
+    slope = (size * (2 / x.format.erf_reach) - 1.0).polynomial(_erf_coefficients(x.value.element))
     return _expm1(size * slope).op("math.copysign", x)
 
 
 @cache
-def _erf_coefficients(format_: _Format) -> list[float]:
+def _erf_coefficients(element: str) -> list[float]:
     """A least-squares fit of `log(erfc(t)) / t`, weighted by its effect on the relative error of erf."""
-    nodes = chebyshev.chebpts1(512)
+    format_, nodes = _FORMATS[element], chebyshev.chebpts1(512)
     points = (nodes + 1) * format_.erf_reach / 2
     values = np.array([(math.log1p(-math.erf(t)) if t < 1 else math.log(math.erfc(t))) / t for t in points])
     weights = np.array([t * math.erfc(t) / math.erf(t) + np.finfo(format_.dtype).eps ** 0.75 for t in points])

@@ -4,7 +4,6 @@ import signal
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 
 from mlir_rl.compiler.buffers import Array, aligned_empty
 from mlir_rl.compiler.executable import Executable
@@ -49,14 +48,14 @@ class _Runner:
         self._seeds = [
             (out, inputs[b.seed]) for out, b in zip(self.results, buffers, strict=True) if b.seed is not None
         ]
-        self._call = partial(executable.bind([*inputs, *self.results, self._workspace]), ())
+        self._binding = executable.bind([*inputs, *self.results, self._workspace])
         self._seconds = seconds
 
     def __call__(self) -> int:
         for result, seed in self._seeds:
             result[...] = seed
         with _alarm(self._seconds):
-            return time_once(self._call)
+            return time_once(self._binding.run)
 
 
 class Trials:

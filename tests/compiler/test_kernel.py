@@ -37,6 +37,20 @@ def test_out_is_filled_and_returned(kernel):
     assert_close(out, C + A @ B)
 
 
+@pytest.mark.parametrize("convert", [np.array, torch.tensor])
+def test_later_calls_behave_as_the_first(convert):
+    kernel, (a, b, c, out) = mlir_rl.compile(PROGRAM), map(convert, (A, B, C, 0 * C))
+    for _ in range(3):
+        assert type(kernel(a, b, c)) is type(a)
+        assert_close(np.asarray(kernel(a, b, c)), C + A @ B)
+        assert_close(np.asarray(kernel(convert(A.T.copy()).T, b, c)), C + A @ B)
+        assert kernel(a, b, c, out=out) is out
+        assert_close(np.asarray(out), C + A @ B)
+        with pytest.raises(MlirRLError, match="shares memory"):
+            kernel(a, b, c, out=c)
+    np.testing.assert_array_equal(c, C)
+
+
 def test_any_strides_are_accepted(kernel):
     assert_close(kernel(np.asfortranarray(A), B[::-1], C), C + A @ B[::-1])
 

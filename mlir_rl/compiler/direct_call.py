@@ -1,0 +1,107 @@
+"""A call on arrays that need no conversion, spelled out for one signature.
+
+A small kernel runs for less time than Python takes to loop over its arguments, so this code has no loops.
+"""
+
+import ctypes
+import sys
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mlir_rl.compiler.buffers import address_of, aligned_empty
+from mlir_rl.compiler.executable import Binding
+from mlir_rl.ir.signature import Buffer, Signature
+
+Call = Callable[..., Any]
+_PASS_ON = "return otherwise(*arguments, out=out)"
+
+
+class _Library(NamedTuple):
+    fits: str
+    address: str
+    """Both are expressions about `{0}`."""
+    names: dict[str, Any]
+    dtype: Callable[[Buffer], Any]
+    allocator: Callable[[Buffer], Callable[[], Any]]
+
+
+def is_tensor(value: object) -> bool:
+    """Torch is never imported here: without it, there can be no tensor."""
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+
+
+def direct_call(signature: Signature, binding: Binding, on_tensors: bool, otherwise: Call) -> Call:
+    """Takes arguments and `out=`. Unless all are dense, apart and of the one library, it calls `otherwise`."""
+    library = _torch() if on_tensors else _numpy()
+    arguments = {f"a{number}": buffer for number, buffer in enumerate(signature.arguments)}
+    results = {f"r{number}": buffer for number, buffer in enumerate(signature.results)}
+    buffers = arguments | results
+    names = {**library.names, "cells": binding.cells, "run": binding.run, "memmove": ctypes.memmove}
+    names["otherwise"] = otherwise
+    for name, buffer in buffers.items():
+        names |= {f"{name}_shape": buffer.shape, f"{name}_dtype": library.dtype(buffer)}
+    names |= {f"new_{name}": library.allocator(buffer) for name, buffer in results.items()}
+
+    def all_fit(listed: Sequence[str]) -> str:
+        return " and ".join(library.fits.format(name) for name in listed) or "True"
+
+    overlaps = " or ".join(
+        f"-{buffers[result].bytes} < {result}_at - {other}_at < {buffers[other].bytes}"
+        for number, result in enumerate(results)
+        for other in list(buffers)[: len(arguments) + number]
+    )
+    lines = [
+        f"if len(arguments) != {len(arguments)}: {_PASS_ON}",
+        f"[{', '.join(arguments)}] = arguments",
+        f"if not ({all_fit(list(arguments))}): {_PASS_ON}",
+        f"if out is None: {'; '.join(f'{name} = new_{name}()' for name in results)}",
+        "else:",
+        "    given = out if type(out) is tuple else (out,)",
+        f"    if len(given) != {len(results)}: {_PASS_ON}",
+        f"    [{', '.join(results)}] = given",
+        f"    if not ({all_fit(list(results))}): {_PASS_ON}",
+        *(
+            f"cells[{place}] = {name}_at = {library.address.format(name)}"
+            for name, place in zip(buffers, binding.places, strict=True)
+        ),
+        f"if out is not None and ({overlaps or False}): {_PASS_ON}",
+        *(
+            f"memmove({name}_at, a{each.seed}_at, {each.bytes})"
+            for name, each in results.items()
+            if each.seed is not None
+        ),
+        "run()",
+        f"return {', '.join(results)}",
+    ]
+    exec("\n    ".join(["def call(*arguments, out=None):", *lines]), names)
+    return names["call"]
+
+
+def _numpy() -> _Library:
+    return _Library(
+        "type({0}) is ndarray and {0}.shape == {0}_shape and {0}.dtype == {0}_dtype and {0}.flags.carray",
+        "address_of({0})",
+        {"ndarray": np.ndarray, "address_of": address_of},
+        lambda buffer: buffer.dtype,
+        lambda buffer: partial(aligned_empty, buffer.shape, buffer.dtype),
+    )
+
+
+def _torch() -> _Library:
+    torch = sys.modules["torch"]
+
+    def dtype(buffer: Buffer) -> Any:
+        return getattr(torch, buffer.dtype.name)
+
+    return _Library(
+        "type({0}) in plain and {0}.dtype is {0}_dtype and {0}.shape == {0}_shape and {0}.is_cpu "
+        "and {0}.is_contiguous() and not {0}.is_neg()",
+        "{0}.data_ptr()",
+        {"plain": (torch.Tensor, torch.nn.Parameter)},
+        dtype,
+        # Quicker than naming a type and a device each time. The pattern's pages are never touched.
+        lambda buffer: partial(torch.empty_like, torch.empty(buffer.shape, dtype=dtype(buffer), device="cpu")),
+    )
