@@ -77,6 +77,8 @@ class Nest:
     fused: tuple[str, ...] = ()
     reordered_at: int | None = None
     """How many bands there were at the last interchange."""
+    reordered_from: tuple[int, ...] = ()
+    """The order before the first interchange among that many bands."""
 
     @classmethod
     def of(cls, tag: str, compute: Compute) -> Nest:

@@ -132,8 +132,9 @@ class Plan:
         while group and start and steps[start - 1][0] == tag and steps[start - 1][1].commutes_within == group:
             start -= 1
         run = [old for _, old in steps[start:] if not (new.overrides_itself and old.name == new.name)]
+        run += [] if new.cancels(self.state) else [new]
         # Later ops first: fusing one can bring its own producer within reach.
-        run = sorted([*run, new], key=lambda step: (step.name, [-int(n) for n in re.findall("[0-9]+", str(step))]))
+        run = sorted(run, key=lambda step: (step.name, [-int(n) for n in re.findall("[0-9]+", str(step))]))
         return Schedule(steps[:start] + tuple((tag, step) for step in run))
 
     def _absence(self, tag: str) -> str:

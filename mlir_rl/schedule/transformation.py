@@ -87,6 +87,10 @@ class Transformation(ABC):
         """The one spelling of this transformation here; None if it changes nothing."""
         return self
 
+    def cancels(self, state: State) -> bool:
+        """Whether this only undoes the neighbour that it overrides, so that the canonical text has neither."""
+        return False
+
     @abstractmethod
     def apply(self, state: State) -> State:
         """Transform the current op, or raise `ScheduleError`. Called on canonical forms, after `refusal`."""

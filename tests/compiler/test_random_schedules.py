@@ -65,6 +65,15 @@ PROGRAMS = {
         in_torch(lambda x: functional.max_pool2d(x, 3, 2)),
     ),
     "two_layers": (two_layers(), lambda x, w, v, skip: np.maximum(x @ w, 0) @ v + skip),
+    "dense_gelu": (
+        operators.dense("gelu", 13, 20, 35).source,
+        in_torch(lambda x, w, bias: functional.gelu(x @ w + bias)),
+    ),
+    "layer_norm": (
+        operators.layer_norm(14, 40).source,
+        in_torch(lambda x, gain, shift: functional.layer_norm(x, [40], gain, shift)),
+    ),
+    "transpose": (operators.transpose(37, 50).source, np.transpose),
     "memrefs": (ON_MEMREFS, lambda a, b, c: a @ b + 1 + c),
 }
 

@@ -29,6 +29,7 @@ def test_the_text_of_a_random_schedule_replays(name):
         "v1; operation_1: tile(d0=8, d1=16)",
         "operation_1:tile( d1 = 16,d0=8 )",
         "\ufeffV1\r\nOPERATION_1: Tile(D0=8.0, D1=1.6e1);\r\n",
+        "operation_1: interchange(d2, d0) interchange(d1, d0) interchange(d0, d1, d2) tile(d0=8, d1=16)",
         "operation_1: interchange(d0, d1) tile(d0=8, d1=16, d2=20) stop",
     ],
 )
@@ -50,6 +51,12 @@ def test_equal_schedules_have_one_text(typed):
         ("operation_1: tile(d0=8) tile(d0=3)", "does not divide"),
         ("operation_1: img2col", "no convolution"),
         ("operation_1: vectorize(d1=48, d0=24)", "the limit is 32"),
+        ("operation_1: pack(2)", "the inputs are: 0 for"),
+        ("operation_1: pack(1) pack(1)", "packed already"),
+        ("operation_1: unroll(d0=2)", "d0 is parallel"),
+        ("operation_1: unroll(d2=20)", "at most 16"),
+        ("operation_1: split(d2=7)", "does not divide"),
+        ("operation_1: tile(d0=8) split(d2=4)", "must come before"),
         ("operation_1: vectorize(d1=16) tile(d0=4)", "finished"),
     ],
 )
@@ -58,7 +65,7 @@ def test_an_illegal_schedule_says_why(text, cause):
         canonical(text)
 
 
-@pytest.mark.parametrize("text", ["tile(d1=2)", "interchange(d2, d1)", "vectorize(d2=8)"])
+@pytest.mark.parametrize("text", ["tile(d1=2)", "interchange(d2, d1)", "vectorize(d2=8)", "split(d1=2)"])
 def test_a_reduction_that_is_not_associative_keeps_its_order(text):
     with pytest.raises(MlirRLError, match="not associative"):
         Plan.of(hazard("decayed_sum"), Schedule.parse(f"operation_1: {text}"))

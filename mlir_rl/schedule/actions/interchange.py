@@ -59,8 +59,16 @@ class Interchange(Transformation):
         nest = state.nest
         if _ordered(nest, self.order) != _ordered(nest, nest.open_loops):
             raise ScheduleError("the reduction is not associative, so its loops keep their order")
-        order = (*(loop for loop in nest.order if loop not in self.order), *self.order)
-        return state.with_nest(replace(nest, order=order, reordered_at=len(nest.bands)))
+        before = nest.reordered_from if nest.reordered_at == len(nest.bands) else nest.order
+        if self.cancels(state):
+            return state.with_nest(replace(nest, order=before, reordered_at=None))
+        order = (*(loop for loop in before if loop not in self.order), *self.order)
+        return state.with_nest(replace(nest, order=order, reordered_at=len(nest.bands), reordered_from=before))
+
+    def cancels(self, state: State) -> bool:
+        nest = state.nest
+        before = tuple(loop for loop in nest.reordered_from if loop in self.order)
+        return nest.reordered_at == len(nest.bands) and self.order == before
 
 
 def _ordered(nest: Nest, loops: Sequence[int]) -> list[int]:
