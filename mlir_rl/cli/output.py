@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 
 from rich.console import Console
 from rich.table import Table
@@ -40,6 +41,11 @@ def add_program_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--entry", help="the function to use, where there are several")
 
 
+def add_kernel_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--threads", type=count, default=1)
+    parser.add_argument("--out", type=Path, metavar="DIR", help="export the schedule, its MLIR, an object and a header")
+
+
 def count(text: str) -> int:
     """An argparse type: a whole number of at least 1."""
     try:
@@ -50,6 +56,10 @@ def count(text: str) -> int:
 
 def print_json(result: object) -> None:
     print(json.dumps(result, indent=2))
+
+
+def print_export(folder: Path, no_script_because: str | None) -> None:
+    print(f"exported to {folder}" + (f", with no transform script: {no_script_because}" if no_script_because else ""))
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

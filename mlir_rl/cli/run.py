@@ -3,7 +3,17 @@
 import argparse
 import sys
 
-from mlir_rl.cli.output import FAILED, add_program_arguments, count, duration, print_json, print_table, times
+from mlir_rl.cli.output import (
+    FAILED,
+    add_kernel_arguments,
+    add_program_arguments,
+    duration,
+    print_export,
+    print_json,
+    print_table,
+    times,
+)
+from mlir_rl.compiler.export import export
 from mlir_rl.compiler.nests import Target
 from mlir_rl.compiler.pipeline import apply_schedule
 from mlir_rl.env.rewards import speedup
@@ -19,7 +29,7 @@ from mlir_rl.schedule.schedule import Plan, Schedule
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_program_arguments(parser)
     parser.add_argument("--schedule", default="", metavar="TEXT", help="without one, the root runs alone")
-    parser.add_argument("--threads", type=count, default=1)
+    add_kernel_arguments(parser)
 
 
 def execute(options: argparse.Namespace) -> None:
@@ -33,6 +43,7 @@ def execute(options: argparse.Namespace) -> None:
             measurement = meter.submit(plan, options.threads, afresh=True).result()
     diff = _op_count_diff(plan, options.threads) if measurement.status == "ok" else ()
     ratio = speedup(measurement, root.time_ns)
+    no_script = export(plan, options.threads, options.out) if options.out and measurement.status == "ok" else None
     if options.json:
         print_json(
             {
@@ -44,6 +55,7 @@ def execute(options: argparse.Namespace) -> None:
                 "root_time_ns": root.time_ns,
                 "speedup": ratio,
                 "op_count_diff": diff,
+                "no_transform_script_because": no_script,
             }
         )
     elif measurement.time_ns and root.time_ns:
@@ -51,6 +63,8 @@ def execute(options: argparse.Namespace) -> None:
         print(f"time: {duration(measurement.time_ns)} ({program.flops / measurement.time_ns:.3g} GFLOP/s)")
         print(f"root: {duration(root.time_ns)}\nspeedup: {times(ratio)}\n")
         print_table(("op", "count", "change"), diff)
+        if options.out:
+            print_export(options.out, no_script)
     else:
         print(f"status: {measurement.status}\n{measurement.detail}")
     if measurement.status != "ok":

@@ -1,0 +1,101 @@
+"""A kernel as files, for use without Python."""
+
+import re
+from pathlib import Path
+
+from mlir import ir
+
+from mlir_rl.compiler import transform_script
+from mlir_rl.compiler.executable import compiling, load
+from mlir_rl.compiler.nests import Target
+from mlir_rl.compiler.pipeline import ENTRY, apply_schedule, lower
+from mlir_rl.compiler.workspace import ALIGNMENT
+from mlir_rl.errors import MlirRLError
+from mlir_rl.files import replacing, write_text
+from mlir_rl.ir.signature import Buffer, Signature
+from mlir_rl.machine import host
+from mlir_rl.schedule.schedule import Plan
+
+_C_TYPES = {"float16": "_Float16", "float32": "float", "float64": "double", "bool": "bool"}
+_SCRIPT = "transform.mlir"
+
+
+def prepare_folder(folder: Path) -> None:
+    """Called before a search too, so that a bad folder costs no budget."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise MlirRLError(f"{folder}: cannot make this folder: {error.strerror}") from None
+    with replacing(folder / ".writable") as draft:
+        draft.touch()
+    (folder / ".writable").unlink()
+
+
+def export(plan: Plan, threads: int, folder: Path) -> str | None:
+    """Write the schedule, its MLIR, `kernel.o`, `kernel.h` and a transform script. Gives why there is no script."""
+    prepare_folder(folder)
+    program = plan.state.program
+    name = "mlir_rl_" + re.sub(r"[^0-9A-Za-z]", "_", program.name)
+    parallel = threads > 1 and plan.state.parallel
+    write_text(folder / "schedule.txt", f"{plan.schedule}\n")
+    with compiling(program.origin):
+        scheduled = apply_schedule(plan.state, Target(host().vector_bytes, threads))
+        write_text(folder / "scheduled.mlir", str(scheduled.module))
+        module = lower(scheduled)
+        _prefix_functions(module, name)
+        engine = load(module, parallel)
+        engine.raw_lookup(f"{name}_{ENTRY}")
+        with replacing(folder / "kernel.o") as draft:
+            engine.dump_to_object_file(str(draft))
+    write_text(folder / "kernel.h", _header(name, program.signature, scheduled.workspace_bytes, parallel))
+
+    cause = transform_script.obstacle(plan)
+    if cause:
+        (folder / _SCRIPT).unlink(missing_ok=True)  # an earlier export's would belong to another schedule
+    else:
+        write_text(folder / _SCRIPT, transform_script.transform_script(plan))
+    return cause
+
+
+def _prefix_functions(module: ir.Module, prefix: str) -> None:
+    """So that several kernels link into one program."""
+    for function in [op.operation for op in module.body.operations]:
+        if function.name == "llvm.func" and len(function.regions[0].blocks):
+            old = function.attributes["sym_name"].value
+            ir.SymbolTable.replace_all_symbol_uses(old, f"{prefix}_{old}", module.operation)
+            ir.SymbolTable.set_symbol_name(function, f"{prefix}_{old}")
+
+
+def _header(name: str, signature: Signature, workspace_bytes: int, parallel: bool) -> str:
+    buffers = {
+        f"{kind}{number}": buffer
+        for kind, listed in (("arg", signature.arguments), ("weight", signature.weights), ("result", signature.results))
+        for number, buffer in enumerate(listed)
+    }
+    parameters = ", ".join([*(_parameter(*each) for each in buffers.items()), "void *workspace"])
+    copies = [
+        f"  memcpy(result{number}, arg{result.seed}, {result.bytes});"
+        for number, result in enumerate(signature.results)
+        if result.seed is not None
+    ]
+    lines = [
+        "/* Compiled by mlir-rl for the CPU that it ran on. Buffers are dense and row-major, and must not overlap.",
+        *(f" *   {key}: {buffer}" for key, buffer in buffers.items()),
+        f" *   workspace: {name.upper()}_WORKSPACE_BYTES, aligned to {ALIGNMENT}; one for each call that runs at once",
+        f" * Link with kernel.o and -lm{', and with LLVM OpenMP (-lomp)' if parallel else ''}. */",
+        "#pragma once",
+        "#include <stdbool.h>\n#include <stdint.h>\n#include <string.h>\n",
+        f"#define {name.upper()}_WORKSPACE_BYTES {workspace_bytes}\n",
+        '#ifdef __cplusplus\nextern "C"\n#endif',
+        f"void {name}_{ENTRY}({parameters});\n",
+        f"static inline void {name}({parameters}) {{",
+        *copies,
+        f"  {name}_{ENTRY}({', '.join([*buffers, 'workspace'])});",
+        "}\n",
+    ]
+    return "\n".join(lines)
+
+
+def _parameter(name: str, buffer: Buffer) -> str:
+    element = _C_TYPES.get(buffer.dtype.name, f"{buffer.dtype.name}_t")
+    return f"{'' if name.startswith('result') else 'const '}{element} *{name}"
