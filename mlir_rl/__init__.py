@@ -10,11 +10,17 @@ if TYPE_CHECKING:
     from mlir_rl.compiler.kernel import compile
     from mlir_rl.ir.program import Program
     from mlir_rl.schedule.schedule import Schedule
+    from mlir_rl.tuning.optimize import optimize
 
-__all__ = ["MlirRLError", "Program", "Schedule", "compile"]
+__all__ = ["MlirRLError", "Program", "Schedule", "compile", "optimize"]
 
 # Loaded on first use, since MLIR takes half a second to import.
-_MODULES = {"Program": "ir.program", "Schedule": "schedule.schedule", "compile": "compiler.kernel"}
+_MODULES = {
+    "Program": "ir.program",
+    "Schedule": "schedule.schedule",
+    "compile": "compiler.kernel",
+    "optimize": "tuning.optimize",
+}
 
 
 def __getattr__(name: str) -> Any:

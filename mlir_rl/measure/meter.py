@@ -76,6 +76,11 @@ class Meter:
             return _done(known)
         return _then(self.root(program), lambda root: opened.run(job) if root.status == "ok" else _done(root))
 
+    def fastest(self, program: Program, threads: int, count: int) -> list[str]:
+        """The best schedules in the cache, the root's aside."""
+        found = self._opened().cache.fastest(Key.here(program.hash, _ROOT, threads), count)
+        return [schedule for schedule in found if schedule != _ROOT]
+
     def close(self) -> None:
         if self._open:
             self._open.close()

@@ -1,0 +1,1 @@
+"""Other systems, to time beside ours."""

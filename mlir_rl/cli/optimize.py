@@ -1,0 +1,72 @@
+"""Search for the fastest schedule of a program, and check it."""
+
+import argparse
+
+from mlir_rl.cli.output import (
+    add_kernel_arguments,
+    add_program_arguments,
+    count,
+    duration,
+    print_export,
+    print_json,
+    times,
+)
+from mlir_rl.compiler.export import export, prepare_folder
+from mlir_rl.ir.program import Program
+from mlir_rl.measure.meter import Meter
+from mlir_rl.schedule.schedule import Plan
+from mlir_rl.search.methods import METHODS
+from mlir_rl.tuning.optimize import DEFAULT_METHOD, optimize
+from mlir_rl.tuning.peak import gibps, measure_peak
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_program_arguments(parser)
+    add_kernel_arguments(parser)
+    parser.add_argument("--budget", type=float, default=30, metavar="SECONDS", help="default: 30")
+    parser.add_argument("--measurements", type=count, metavar="N", help="also stop after this many schedules")
+    parser.add_argument("--method", type=str.lower, choices=METHODS, default=DEFAULT_METHOD)
+    parser.add_argument("--seed", type=int, default=0)
+
+
+def execute(options: argparse.Namespace) -> None:
+    program, threads = Program.from_file(options.file, options.entry), options.threads
+    if options.out:
+        prepare_folder(options.out)
+    result = optimize(
+        program, options.budget, threads, method=options.method, measurements=options.measurements, seed=options.seed
+    )
+    no_script = export(Plan.of(program, result.schedule), threads, options.out) if options.out else None
+    with Meter(workers=1) as meter:
+        peak = measure_peak(program, threads, meter)
+    rates = {
+        "GFLOP/s": (program.flops / result.time_ns, peak.gflops),
+        "GiB/s": (gibps(program, result.time_ns), peak.gibps),
+    }
+    if options.json:
+        print_json(
+            {
+                "benchmark": program.name,
+                "status": "ok",
+                "schedule": str(result.schedule),
+                "time_ns": result.time_ns,
+                "root_time_ns": result.root_time_ns,
+                "speedup": result.speedup,
+                "measurements": result.measurements,
+                "interrupted": result.interrupted,
+                "gflops": rates["GFLOP/s"][0],
+                "peak_gflops": peak.gflops,
+                "gibps": rates["GiB/s"][0],
+                "peak_gibps": peak.gibps,
+                "no_transform_script_because": no_script,
+            }
+        )
+        return
+    unit, (rate, most) = max(rates.items(), key=lambda item: item[1][0] / item[1][1])  # the nearer roof
+    print(f"schedule: {result.schedule}")
+    ending = ", interrupted" if result.interrupted else ""
+    print(f"time: {duration(result.time_ns)}, checked; the best of {result.measurements}{ending}")
+    print(f"root: {duration(result.root_time_ns)}\nspeedup: {times(result.speedup)}")
+    print(f"rate: {rate:.3g} {unit}, {rate / most:.0%} of this machine's measured peak of {most:.3g}")
+    if options.out:
+        print_export(options.out, no_script)

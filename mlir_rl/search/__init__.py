@@ -1,0 +1,1 @@
+"""Looking for fast schedules, by the same decisions as the environment offers."""

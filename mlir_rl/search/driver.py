@@ -1,0 +1,116 @@
+"""Measuring what a search method proposes, until the budget is spent."""
+
+import math
+import time
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from mlir_rl.measure.job import Measurement
+from mlir_rl.measure.meter import Meter
+from mlir_rl.schedule.schedule import Plan, Schedule
+from mlir_rl.search.space import Space
+
+_CUTOFF_OVER_BEST = 2
+_GIVE_UP_OVER_BEST = 4
+_LEAST_PATIENCE_SECONDS = 0.5
+"""Giving up on a run costs a new worker, which takes about as long as this."""
+_BARREN_BATCHES = 50
+"""After this many in a row with nothing new, the program has no more schedules to offer."""
+
+
+@dataclass
+class Budget:
+    """Whichever runs out first."""
+
+    seconds: float = math.inf
+    measurements: float = math.inf
+    started: float = field(default_factory=time.monotonic)
+
+    @property
+    def seconds_left(self) -> float:
+        return self.seconds - (time.monotonic() - self.started)
+
+    def thoughts(self, most: int, share: float) -> Iterator[int]:
+        """Counts to `most`, but stops once that has taken `share` of the whole time, or the time is up."""
+        end = time.monotonic() + min(share * self.seconds, self.seconds_left)
+        for number in range(most):
+            yield number
+            if time.monotonic() > end:
+                return
+
+
+class Tried(NamedTuple):
+    plan: Plan
+    measurement: Measurement
+
+    @property
+    def time_ns(self) -> float:
+        return self.measurement.time_ns or math.inf
+
+
+class Search:
+    """Methods think between batches, never during one, so that they disturb no timing."""
+
+    def __init__(self, space: Space, meter: Meter, budget: Budget, report: Callable[["Search"], None]) -> None:
+        self.space, self.budget = space, budget
+        self._meter, self._report = meter, report
+        self.best = Tried(space.root, meter.root(space.root.state.program).result())
+        self.tried: dict[Schedule, Tried] = {space.root.schedule: self.best}
+
+    @property
+    def count(self) -> int:
+        return len(self.tried) - 1
+
+    @property
+    def spent(self) -> bool:
+        return self.budget.seconds_left <= 0 or self.count >= self.budget.measurements
+
+    def ranked(self) -> list[Tried]:
+        """Those that are `ok`, fastest first."""
+        return sorted((each for each in self.tried.values() if each.time_ns < math.inf), key=lambda t: t.time_ns)
+
+    def time_of(self, plan: Plan) -> float:
+        return self.tried[plan.schedule].time_ns if plan.schedule in self.tried else math.inf
+
+    def run(self, method: "Method") -> None:
+        batches, barren = method(self), 0
+        while not self.spent and barren < _BARREN_BATCHES:
+            before = self.count
+            self.measure(next(batches))
+            barren = barren + 1 if self.count == before else 0
+
+    def measure(self, plans: Sequence[Plan]) -> None:
+        """In order, on all workers, as far as the budget goes."""
+        waiting = list({plan.schedule: plan for plan in plans if plan.schedule not in self.tried}.values())[::-1]
+        running: dict[Future[Measurement], Plan] = {}
+        while self.budget.seconds_left > 0:
+            room = min(self._meter.workers, self.budget.measurements - self.count)
+            while waiting and len(running) < room:
+                plan = waiting.pop()
+                running[self._submit(plan)] = plan
+            if not running:
+                return
+            for future in wait(running, min(self.budget.seconds_left, 0.25), FIRST_COMPLETED).done:
+                self.record(running.pop(future), future.result())
+            self._report(self)
+        late = wait(running, _LEAST_PATIENCE_SECONDS / 2)
+        for future in late.done:
+            self.record(running[future], future.result())
+        if late.not_done:
+            self._meter.close()
+
+    def record(self, plan: Plan, measurement: Measurement) -> None:
+        tried = self.tried[plan.schedule] = Tried(plan, measurement)
+        self.best = min(self.best, tried, key=lambda each: each.time_ns)
+
+    def _submit(self, plan: Plan) -> Future[Measurement]:
+        best_ns = self.best.time_ns
+        patience = max(_LEAST_PATIENCE_SECONDS, _GIVE_UP_OVER_BEST * best_ns / 1e9)
+        return self._meter.submit(plan, self.space.menu.threads, False, _CUTOFF_OVER_BEST * best_ns, patience)
+
+
+Batches = Generator[Sequence[Plan], None, None]
+Method = Callable[[Search], Batches]
+"""Yields plans to measure, without end. When it goes on, their times are in the search."""

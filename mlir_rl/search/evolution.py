@@ -1,0 +1,86 @@
+"""Evolutionary search. Thousands of schedules are bred against the estimate, and the best of them against the clock."""
+
+from collections.abc import Hashable, Sequence
+from random import Random
+from typing import TypeVar
+
+from mlir_rl.schedule.schedule import Plan, Schedule
+from mlir_rl.search.driver import Batches, Search
+from mlir_rl.search.space import Space, niche
+
+_KEPT_PER_NICHE = 3
+_NICHES = 48
+_Item = TypeVar("_Item")
+
+
+class Nursery:
+    """The schedules that look fastest, a few of each niche, so that one early structure does not crowd out the rest."""
+
+    def __init__(self, space: Space) -> None:
+        self._space = space
+        self._niches: dict[Hashable, list[tuple[float, Plan]]] = {}
+        self._seen: set[Schedule] = set()
+        self._ranked: list[list[tuple[float, Plan]]] = []
+
+    def breed(self, number: int) -> None:
+        space, random = self._space, self._space.random
+        if number % 16 == 0 or not self._ranked:
+            self._ranked = sorted(self._niches.values(), key=lambda kept: kept[0][0])[:_NICHES]
+        if len(self._seen) < 12 or random.random() < 0.03:
+            self.add(space.mutated(space.fused()) if number % 2 else space.fused())
+        else:
+            parents = [random.choice(_favouring_first(self._ranked, random))[1] for _ in range(2)]
+            self.add(space.crossed(*parents) if random.random() < 0.1 else space.mutated(parents[0]))
+
+    def add(self, plan: Plan) -> None:
+        if plan.schedule not in self._seen:
+            self._seen.add(plan.schedule)
+            kept = self._niches.setdefault(niche(plan), [])
+            kept[:] = sorted([*kept, (self._space.estimate(plan), plan)], key=lambda pair: pair[0])[:_KEPT_PER_NICHE]
+
+    def promising(self, search: Search, count: int) -> list[Plan]:
+        """The best unmeasured plan of each niche. A niche that has been measured is judged by how that went."""
+        ratios = {}
+        for key, kept in self._niches.items():
+            if measured := [search.time_of(plan) / cycles for cycles, plan in kept if plan.schedule in search.tried]:
+                ratios[key] = min(measured) * 1.03 ** len(measured)
+        hopeful = sorted(ratios.values())[len(ratios) // 4] if ratios else 1.0
+        offers = [
+            next(((c * ratios.get(key, hopeful), plan) for c, plan in kept if plan.schedule not in search.tried), None)
+            for key, kept in self._niches.items()
+        ]
+        return [plan for _, plan in sorted(filter(None, offers), key=lambda pair: pair[0])[:count]]
+
+
+def evolutionary(search: Search) -> Batches:
+    nursery, budget = Nursery(search.space), search.budget
+    for number in budget.thoughts(5000, 0.12):
+        nursery.breed(number)
+    yield nursery.promising(search, 20)
+    while True:
+        for number in budget.thoughts(100, 0.004):
+            nursery.breed(number)
+        yield [*_children(search, nursery, 13), *nursery.promising(search, 3)]
+
+
+def _children(search: Search, nursery: Nursery, count: int) -> list[Plan]:
+    """A child's time is guessed from its parent's, since the estimate is better at changes than at totals."""
+    space, random = search.space, search.space.random
+    ranked = search.ranked()
+    leaders = {niche(each.plan): each for each in reversed(ranked[:200])}
+    elite = sorted({*ranked[:6], *sorted(leaders.values(), key=lambda t: t.time_ns)[:6]}, key=lambda t: t.time_ns)
+    guesses: dict[Schedule, tuple[float, Plan]] = {}
+    for _ in search.budget.thoughts(12 * count, 0.006):
+        parent, other = (_favouring_first(elite, random) for _ in range(2))
+        child = space.crossed(other.plan, parent.plan) if random.random() < 0.1 else space.mutated(parent.plan)
+        if random.random() < 0.25:
+            child = space.mutated(child)
+        if child.schedule not in search.tried:
+            nursery.add(child)
+            change = space.estimate(child) / space.estimate(parent.plan)
+            guesses[child.schedule] = (parent.time_ns * change**0.7 * random.lognormvariate(0, 0.08), child)
+    return [plan for _, plan in sorted(guesses.values(), key=lambda pair: pair[0])[:count]]
+
+
+def _favouring_first(items: Sequence[_Item], random: Random) -> _Item:
+    return items[int((len(items) + 1) ** random.random()) - 1]

@@ -1,0 +1,116 @@
+"""A rough count of the bytes that a nest moves between caches."""
+
+import math
+from functools import lru_cache
+from typing import NamedTuple
+
+from mlir_rl.ir.expr import Access, element_bytes
+from mlir_rl.schedule.nest import Nest
+
+_LINE = 64
+_PAGE = 4096
+_PREFETCHED_STREAMS = 32
+_PREFETCH_LAG = 192
+"""Bytes into a run of memory by which the hardware prefetcher has caught up."""
+
+
+class Footprint(NamedTuple):
+    """`runs` stretches of `run` bytes, of which the nearest are `gap` bytes apart."""
+
+    run: int
+    runs: float
+    gap: int
+
+    @property
+    def bytes(self) -> float:
+        return self.runs * max(self.run, _LINE)
+
+    @property
+    def crowding(self) -> float:
+        """The size of a cache that this fills. Runs a multiple of a page apart all fall in the same few sets."""
+        return self.runs * max(self.run, _LINE, math.gcd(self.gap, _PAGE) if self.gap else 0)
+
+
+@lru_cache(maxsize=4096)
+def _strides(access: Access) -> list[tuple[int, int]]:
+    """`(bytes, loop)`, shortest first. A loop that is read through digits counts as its shortest."""
+    strides = {loop: abs(stride) for loop, stride in access.flat.strides.items()}
+    for term, coefficient in sorted(access.flat.digits, key=lambda pair: abs(pair[1])):
+        strides = dict.fromkeys(term.inner.loops, abs(coefficient)) | strides
+    return sorted((stride * element_bytes(access.type), loop) for loop, stride in strides.items())
+
+
+def footprint(access: Access, tile: list[int] | tuple[int, ...], joins_within: int = _LINE) -> Footprint:
+    run, runs, rows, pitch, gap = element_bytes(access.type), 1.0, 1.0, 0, 0
+    for stride, loop in _strides(access):
+        if (steps := tile[loop] - 1) == 0:
+            continue
+        if not pitch and stride <= max(run, joins_within):
+            run += steps * stride
+        elif stride <= rows * pitch:
+            rows += steps * stride / pitch
+        else:
+            runs, rows, pitch, gap = runs * rows, steps + 1, stride, gap or stride
+    return Footprint(run, runs * rows, gap)
+
+
+class Traffic(NamedTuple):
+    """For one access, over one run of its nest."""
+
+    touched: float
+    past_l1: float
+    past_l2: float
+    """Both include the first touch."""
+    scatter: float
+    """How many times slower than one long stream its reads from far memory are."""
+
+
+def traffic(nest: Nest, accesses: list[Access], caches: tuple[int, int, int]) -> list[Traffic]:
+    """Going outwards, what one iteration of a level touched is reused by the next as far as it fits a cache."""
+    tile = list(nest.registers)
+    packed_at = {packing.access: packing.level for packing in nest.packings}
+    levels = nest.levels()
+
+    def covered(access: Access, packed: bool) -> Footprint:
+        if packed:
+            return Footprint(math.prod([tile[loop] for loop in access.loops]) * element_bytes(access.type), 1, 0)
+        return footprint(access, tile)
+
+    prints = [covered(access, access in packed_at) for access in accesses]
+    past_l1, past_l2 = ([each.bytes for each in prints] for _ in range(2))
+    streams = list(prints)
+    held = True  # the innermost reduction loops keep outputs in registers
+    for position in range(len(levels) - 1, -2, -1):
+        band = -1 if position < 0 else levels[position].band
+        for number, access in enumerate(accesses):
+            if band is not None and packed_at.get(access, -2) > band:
+                # The copy reads the input once, in the order of its memory.
+                del packed_at[access]
+                copy, prints[number] = prints[number], footprint(access, tile)
+                streams[number] = prints[number]
+                past_l1[number] += prints[number].bytes
+                past_l2[number] += prints[number].bytes - copy.bytes * (1 - _missed(copy.bytes, caches[1]))
+        if position < 0:
+            break
+        level, total = levels[position], sum([each.bytes for each in prints])
+        tile[level.loop], trips = level.span, level.span / level.step
+        held = held and level.band is None and nest.is_reduction(level.loop)
+        for number, access in enumerate(accesses):
+            if held and access not in nest.compute.inputs:
+                continue
+            before = prints[number]
+            if level.loop in access.loops:
+                prints[number] = covered(access, access in packed_at)
+                if streams[number].runs <= _PREFETCHED_STREAMS:
+                    streams[number] = prints[number]
+            size, pressure = prints[number].bytes, max(total, before.crowding)
+            for past, capacity in ((past_l1, caches[0]), (past_l2, caches[1])):
+                past[number] = size + max(0, trips * past[number] - size) * _missed(pressure, capacity)
+    return [
+        Traffic(each.bytes, l1, l2, 1 + _PREFETCH_LAG / max(stream.run, _LINE) * (stream.runs > _PREFETCHED_STREAMS))
+        for each, l1, l2, stream in zip(prints, past_l1, past_l2, streams, strict=True)
+    ]
+
+
+def _missed(size: float, capacity: int) -> float:
+    return min(1.0, max(0.0, size / capacity - 0.55) / 0.7)

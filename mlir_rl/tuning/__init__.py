@@ -1,0 +1,1 @@
+"""`optimize`: from a program and a budget to a checked kernel."""

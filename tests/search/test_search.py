@@ -1,0 +1,71 @@
+from concurrent.futures import Future
+
+import pytest
+
+from mlir_rl import Program, Schedule
+from mlir_rl.benchmarks import operators
+from mlir_rl.measure.job import Measurement
+from mlir_rl.measure.meter import Meter
+from mlir_rl.schedule.schedule import Plan
+from mlir_rl.search.driver import Budget, Search
+from mlir_rl.search.methods import METHODS
+from mlir_rl.search.space import Space
+from tests.support import HAZARDS, hazard, menu
+
+MATMUL = operators.matmul(96, 200, 160).program
+
+
+class Counting:
+    """A measurer for the logic alone: longer schedules are faster, and packing miscompiles."""
+
+    workers = 2
+
+    def __init__(self, *_):
+        pass
+
+    def submit(self, job):
+        future = Future()
+        text = job.schedule or ""
+        future.set_result(Measurement("wrong_result") if "pack" in text else Measurement("ok", 10_000 - len(text)))
+        return future
+
+    def close(self):
+        pass
+
+
+def searched(program, method, budget):
+    with Meter(make_measurer=Counting) as meter:
+        search = Search(Space(program, menu(), seed=0), meter, budget, lambda _: None)
+        search.run(METHODS[method])
+    return search
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_method_spends_its_measurements_and_keeps_the_fastest_that_is_right(method):
+    search = searched(MATMUL, method, Budget(seconds=8, measurements=21))
+    assert search.count == 21
+    assert search.best.time_ns == min(10_000 - len(str(each)) for each in search.tried if "pack" not in str(each))
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_search_ends_when_a_program_has_no_more_schedules(method):
+    assert searched(operators.add(1).program, method, Budget(seconds=2, measurements=50)).count == 0
+
+
+@pytest.mark.parametrize("name", HAZARDS)
+def test_changed_schedules_are_legal_and_finished(name):
+    program = hazard(name)
+    space = Space(program, menu(threads=2), seed=1)
+    plan = space.fused()
+    for step in range(60):
+        plan = space.mutated(plan) if step % 4 else space.crossed(plan, space.uniform())
+        assert plan.state.done
+        assert Plan.of(program, Schedule.parse(str(plan.schedule))).schedule == plan.schedule
+        assert space.estimate(plan) > 0
+
+
+def test_the_estimate_prefers_register_tiles_to_single_vectors_to_the_root():
+    space = Space(Program.from_text(MATMUL.code), menu(), seed=0)
+    texts = ["operation_1: vectorize(d1=16, d0=6)", "operation_1: vectorize(d1=4)", ""]
+    estimates = [space.estimate(Plan.of(MATMUL, Schedule.parse(text))) for text in texts]
+    assert estimates == sorted(set(estimates))

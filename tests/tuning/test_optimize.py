@@ -1,0 +1,82 @@
+import json
+import math
+
+import psutil
+import pytest
+
+import mlir_rl
+from mlir_rl import MlirRLError
+from mlir_rl.benchmarks import operators
+from mlir_rl.measure.job import Measurement
+from mlir_rl.measure.meter import Meter
+from mlir_rl.schedule.schedule import Plan, Schedule
+from mlir_rl.search.driver import Search
+from tests.support import arguments_for, assert_close, command, refusal
+
+PROGRAM = operators.matmul(61, 100, 90).program
+A, B = arguments_for(PROGRAM)
+
+
+@pytest.mark.parametrize(("method", "threads"), [("evolutionary", 2), ("greedy", 1), ("random", 1)])
+def test_the_kernel_is_right_and_no_slower_than_the_root(method, threads):
+    result = mlir_rl.optimize(PROGRAM, 10, threads, method=method, measurements=5)
+    assert_close(result.kernel(A, B), A @ B)
+    assert result.speedup == result.root_time_ns / result.time_ns >= 1
+    assert 0 < result.measurements <= 5
+    assert not psutil.Process().children()
+
+
+def test_no_budget_still_gives_a_checked_schedule():
+    result = mlir_rl.optimize(PROGRAM, budget=0)
+    assert (result.measurements, bool(result.schedule.steps)) == (1, True)
+    assert_close(result.kernel(A, B), A @ B)
+
+
+def test_it_starts_from_the_best_schedule_in_the_cache():
+    known = Plan.of(PROGRAM, Schedule.parse("operation_1: fuse(operation_0) tile(d2=25) vectorize(d1=30, d0=3)"))
+    with Meter() as meter:
+        meter.submit(known).result()
+    assert mlir_rl.optimize(PROGRAM, 10, measurements=1).schedule == known.schedule
+
+
+def test_the_root_wins_when_every_schedule_fails(monkeypatch):
+    record = Search.record
+    monkeypatch.setattr(Search, "record", lambda self, plan, _: record(self, plan, Measurement("wrong_result")))
+    result = mlir_rl.optimize(PROGRAM, 10, method="random", measurements=2)
+    assert (str(result.schedule), result.speedup) == ("v1", 1)
+
+
+def test_ctrl_c_gives_the_best_so_far(monkeypatch):
+    record = Search.record
+
+    def interrupt_the_third(self, *arguments):
+        record(self, *arguments)
+        if self.count == 3:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(Search, "record", interrupt_the_third)
+    result = mlir_rl.optimize(PROGRAM, 600, method="greedy")
+    assert (result.interrupted, result.measurements) == (True, 3)
+    assert_close(result.kernel(A, B), A @ B)
+    assert not psutil.Process().children()
+
+
+@pytest.mark.parametrize(
+    "wrong", [{"budget": -1}, {"budget": math.nan}, {"threads": 0}, {"method": "magic"}, {"measurements": 0}]
+)
+def test_a_bad_argument_is_named(wrong):
+    with pytest.raises(MlirRLError, match=next(iter(wrong))):
+        mlir_rl.optimize(PROGRAM, **wrong)
+
+
+def test_the_command_reports_rates_and_exports(capsys, matmul_file, tmp_path):
+    arguments = ("optimize", matmul_file, "--budget", "4e0", "--measurements", "2", "--out", tmp_path / "out")
+    report = json.loads(command(capsys, *arguments, "--json"))
+    assert report["gflops"] == 2 * 24 * 20 * 48 / report["time_ns"]
+    assert min(report["peak_gflops"], report["peak_gibps"]) > 0
+    assert (tmp_path / "out" / "schedule.txt").read_text().strip() == report["schedule"]
+    assert "of this machine's measured peak" in command(capsys, *arguments)
+
+
+def test_a_folder_that_cannot_be_written_is_refused_before_the_search(capsys, matmul_file):
+    assert "cannot make this folder" in refusal(capsys, "optimize", matmul_file, "--out", matmul_file / "out")
