@@ -1,0 +1,63 @@
+"""The table and the chart of `benchmarks.peers`."""
+
+import statistics
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from mlir_rl.cli.output import duration
+
+OURS = "mlir-rl"
+PEERS = ("PyTorch", "oneDNN", "IREE", "TVM")
+GROUPS = {"all": "", "matmuls": "matmul", "convolutions": "conv"}
+Kernel = dict[str, Any]
+
+
+def ratio(kernel: Kernel, peer: str) -> float | None:
+    """The peer's best time over ours."""
+    times = kernel["times_ns"]
+    return min(times[peer].values()) / times[OURS][OURS] if peer in times else None
+
+
+def write_report(report: dict[str, Any], folder: Path) -> str:
+    kernels = report["kernels"]
+    peers = [peer for peer in PEERS if any(peer in (*kernel["times_ns"], *kernel["missing"]) for kernel in kernels)]
+    rows = [["Kernel", "Our time", *peers], ["---"] * (2 + len(peers))]
+    for kernel in kernels:
+        rows.append([kernel["name"], duration(kernel["times_ns"][OURS][OURS]), *(_cell(kernel, p) for p in peers)])
+    for title, family in GROUPS.items():
+        members = [kernel for kernel in kernels if family in kernel["family"]]
+        ratios = ([each for kernel in members if (each := ratio(kernel, peer))] for peer in peers)
+        means = (f"**{statistics.geometric_mean(each):.2f}**" if each else "" for each in ratios)
+        rows.append([f"**Geometric mean, {title}**", "", *means])
+    text = "".join(f"| {' | '.join(row)} |\n" for row in rows)
+    (folder / "peers.md").write_text(text)
+    _chart(report, peers).savefig(folder / "peers.png", dpi=110)
+    return text
+
+
+def _cell(kernel: Kernel, peer: str) -> str:
+    if peer not in kernel["times_ns"]:
+        return kernel["missing"].get(peer, "").replace("|", "/")[:80]
+    times = kernel["times_ns"][peer]
+    return f"{ratio(kernel, peer):.2f}" + f" ({min(times, key=times.get)})" * (peer != "IREE")
+
+
+def _chart(report: dict[str, Any], peers: list[str]) -> Figure:
+    kernels = report["kernels"]
+    figure = Figure(figsize=(9, 1.5 + 0.24 * len(kernels)), layout="constrained")
+    axes = figure.subplots()
+    for peer, marker in zip(peers, "os^D", strict=False):
+        if points := [(each, row) for row, kernel in enumerate(kernels) if (each := ratio(kernel, peer))]:
+            axes.plot(*zip(*points, strict=True), marker, label=peer)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set_yticks(range(len(kernels)), [kernel["name"] for kernel in kernels])
+    axes.set(
+        xscale="log", ylim=(len(kernels), -1), xlabel="the peer's time over ours: right of the line, we are faster"
+    )
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.set_title(f"Threads: {report['threads']}. Tuning: {report['budget']:g} s a kernel")
+    axes.grid(alpha=0.3)
+    axes.legend()
+    return figure

@@ -1,0 +1,124 @@
+"""A system that is timed in a process of its own, since some cannot share one and their thread pools would compete.
+
+A system is a module with `prepare(case)`, which gives a `Runner` for each way in which it can run the case.
+"""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import timeit
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib import import_module
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mlir_rl.baselines.problem import Problem
+from mlir_rl.machine import usable_cores
+from mlir_rl.measure.leases import pin
+
+_BATCH_SECONDS = 2e-4
+_ENVIRONMENT = {
+    # A system that allocates its result on each call should not pay for fresh pages each time.
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(1 << 32),
+    "TORCHINDUCTOR_COMPILE_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    code: str
+    problem: Problem
+    inputs: list[NDArray[Any]]
+    expected: NDArray[Any]
+    threads: int
+    schedule: str = ""
+    tuning_seconds: float = 0
+
+
+class Runner(NamedTuple):
+    call: Callable[[], Any]
+    fetch: Callable[[Any], Any] = np.asarray
+    """From what `call` returns to an array."""
+
+
+class ContenderError(Exception):
+    pass
+
+
+class Contender:
+    """Stopped between its turns, so that no idle thread of it spins while another is timed."""
+
+    def __init__(self, module: str, threads: int) -> None:
+        ours, theirs = socket.socketpair()
+        counts = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "TVM_NUM_THREADS"), str(threads))
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", f"from {__name__} import serve; serve()", module, str(theirs.fileno())],
+                stdout=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                env={**os.environ, **_ENVIRONMENT, **counts},
+            )
+        self._connection = Connection(ours.detach())
+
+    def prepare(self, case: Case) -> None:
+        """Compile or tune, and check the answer."""
+        self._ask(case)
+
+    def time(self, seconds: float) -> dict[str, float]:
+        """The least nanoseconds a call, for each of the system's runners."""
+        return self._ask(seconds)
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        self._connection.close()
+
+    def _ask(self, request: Case | float) -> Any:
+        self._process.send_signal(signal.SIGCONT)
+        try:
+            self._connection.send(request)
+            answer = self._connection.recv()
+        except (EOFError, OSError):
+            raise ContenderError("its process died") from None
+        self._process.send_signal(signal.SIGSTOP)
+        if isinstance(answer, ContenderError):
+            raise answer
+        return answer
+
+
+def serve() -> None:
+    system, connection, cores = import_module(sys.argv[1]), Connection(int(sys.argv[2])), usable_cores()
+    runners: dict[str, Runner] = {}
+    while True:
+        request = connection.recv()
+        try:
+            if isinstance(request, Case):
+                pin(cores)
+                runners = _checked(system.prepare(request), request.expected)
+                pin(cores[: request.threads])
+                connection.send(None)
+            else:
+                connection.send({name: _least_ns(runner.call, request) for name, runner in runners.items()})
+        except Exception as error:
+            connection.send(ContenderError(f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"))
+
+
+def _checked(runners: dict[str, Runner], expected: NDArray[Any]) -> dict[str, Runner]:
+    for runner in runners.values():
+        np.testing.assert_allclose(runner.fetch(runner.call()), expected, 1e-3, 1e-4 * np.abs(expected).max())
+    return runners
+
+
+def _least_ns(call: Callable[[], Any], seconds: float) -> float:
+    timer = timeit.Timer(call)
+    once = min(timer.repeat(2, 1))
+    number = max(1, int(_BATCH_SECONDS / once))
+    return min(timer.repeat(max(2, int(seconds / once / number)), number)) / number * 1e9

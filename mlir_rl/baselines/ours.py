@@ -1,0 +1,14 @@
+"""Our kernel, called from Python on tensors and allocating its result, just as PyTorch's is."""
+
+from functools import partial
+
+import torch
+
+from mlir_rl.baselines.contender import Case, Runner
+from mlir_rl.compiler.kernel import compile
+from mlir_rl.ir.program import Program
+
+
+def prepare(case: Case) -> dict[str, Runner]:
+    kernel = compile(Program.from_text(case.code), case.schedule, case.threads)
+    return {"mlir-rl": Runner(partial(kernel, *map(torch.tensor, case.inputs)), torch.Tensor.numpy)}
