@@ -27,7 +27,7 @@ from mlir_rl.benchmarks.benchmark import Benchmark
 from mlir_rl.benchmarks.kernel_list import AGAINST_TVM, kernel_list
 from mlir_rl.machine import host
 
-ROUNDS, TURN_SECONDS = 5, 0.06
+ROUNDS, TURN_SECONDS = 15, 0.03  # many short turns, so that a noisy second hurts every contender alike
 MODULES = {OURS: "ours", "PyTorch": "pytorch", "IREE": "iree_cpu", "TVM": "metaschedule"}
 OPTIONAL = {"IREE": "iree", "TVM": "tvm"}
 Turn = Callable[[], dict[str, float]]
