@@ -9,7 +9,8 @@ from typing import cast
 import gymnasium as gym
 from tqdm import tqdm
 
-from mlir_rl.benchmarks.sources import SPLITS, from_folder, select
+from mlir_rl.benchmarks.sources import from_folder, select
+from mlir_rl.benchmarks.splits import SPLITS
 from mlir_rl.env.environment import MlirRLEnv
 
 HAZARDS = Path(__file__).parents[1] / "tests" / "fixtures" / "hazards"

@@ -41,6 +41,13 @@ def write_text(path: Path, text: str) -> None:
         draft.write_text(text, encoding="utf-8")
 
 
+def make_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise MlirRLError(f"{folder}: cannot make this folder: {error.strerror}") from None
+
+
 def packaged(folder: str) -> Path:
     """`conf` or `envs`: inside the package in a wheel, beside it in a checkout."""
     package = Path(__file__).parent

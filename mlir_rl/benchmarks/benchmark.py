@@ -1,5 +1,6 @@
 """A named program that is read when it is first needed."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -16,12 +17,14 @@ class SuppliedTime:
 @dataclass(frozen=True, eq=False)
 class Benchmark:
     name: str
-    source: str | Path
-    """MLIR text, or the file that holds it."""
+    source: str | Path | Callable[[], Program]
+    """MLIR text, the file that holds it, or a function that makes the program."""
     supplied: SuppliedTime | None = None
 
     @cached_property
     def program(self) -> Program:
+        if callable(self.source):
+            return self.source()
         if isinstance(self.source, Path):
             return Program.from_file(self.source)
         return Program.from_text(self.source, name=self.name)

@@ -2,7 +2,7 @@
 
 import math
 
-from mlir_rl.benchmarks.builder import Builder, Shape, Value, letters
+from mlir_rl.ir.builder import Builder, Shape, Value, letters
 
 NCHW, NHWC = "nchw", "nhwc"
 NORM_EPSILON = 1e-5
@@ -19,10 +19,10 @@ def image_shape(layout: str, batch: int, channels: int, height: int, width: int)
 
 
 def conv(build: Builder, layout: str, image: Value, filters: int, window: int, stride: int, dilation: int = 1) -> Value:
-    """A convolution without padding, whose weights become the next argument."""
+    """A convolution without padding."""
     channels = image.shape[1 if layout == NCHW else 3]
     shape = (filters, channels, window, window) if layout == NCHW else (window, window, channels, filters)
-    weights = build.argument(*shape)
+    weights = build.parameter(*shape)
     output = build.filled(_windowed_shape(layout, image, filters, (window - 1) * dilation + 1, stride))
     op = "conv_2d_nchw_fchw" if layout == NCHW else "conv_2d_nhwc_hwcf"
     return build.named(op, [image, weights], output, _steps(stride, dilation))
@@ -30,7 +30,7 @@ def conv(build: Builder, layout: str, image: Value, filters: int, window: int, s
 
 def depthwise_conv(build: Builder, layout: str, image: Value, window: int, stride: int) -> Value:
     channels = image.shape[1 if layout == NCHW else 3]
-    weights = build.argument(*image_shape(layout, 1, channels, window, window)[1:])
+    weights = build.parameter(*image_shape(layout, 1, channels, window, window)[1:])
     output = build.filled(_windowed_shape(layout, image, channels, window, stride))
     return build.named(f"depthwise_conv_2d_{layout}_{layout[1:]}", [image, weights], output, _steps(stride))
 
@@ -50,6 +50,16 @@ def relu(build: Builder, value: Value) -> Value:
     return build.map([value], f"arith.maximumf %a, {build.constant(0)}")
 
 
+def relu6(build: Builder, value: Value) -> Value:
+    return build.map([value], f"arith.maximumf %a, {build.constant(0)}", f"arith.minimumf %t0, {build.constant(6)}")
+
+
+def silu(build: Builder, value: Value) -> Value:
+    return build.map(
+        [value], "arith.negf %a", "math.exp %t0", f"arith.addf %t1, {build.constant(1)}", "arith.divf %a, %t2"
+    )
+
+
 def gelu(build: Builder, value: Value) -> Value:
     scale, one, half = (build.constant(number) for number in (math.sqrt(0.5), 1, 0.5))
     steps = (f"arith.mulf %a, {scale}", "math.erf %t0", f"arith.addf %t1, {one}", f"arith.mulf %a, {half}")
@@ -57,8 +67,8 @@ def gelu(build: Builder, value: Value) -> Value:
 
 
 def bias(build: Builder, value: Value, axis: int = -1) -> Value:
-    """Add a vector, which becomes the next argument, along one axis."""
-    axes, vector = letters(len(value.shape)), build.argument(value.shape[axis])
+    """Add a learned vector along one axis."""
+    axes, vector = letters(len(value.shape)), build.parameter(value.shape[axis])
     return build.generic(
         f"{axes},{axes[axis]}->{axes}", [value, vector], build.empty(value.shape), ["arith.addf %a, %b"]
     )
@@ -81,10 +91,10 @@ def softmax(build: Builder, value: Value) -> Value:
 
 
 def layer_norm(build: Builder, value: Value) -> Value:
-    """Along the last axis. The gain and the shift become the next arguments."""
+    """Along the last axis."""
     axes, rows, width = letters(len(value.shape)), value.shape[:-1], value.shape[-1]
     row, column = axes[:-1], axes[-1]
-    gain, shift = build.argument(width), build.argument(width)
+    gain, shift = build.parameter(width), build.parameter(width)
     share, epsilon = build.constant(1 / width), build.constant(NORM_EPSILON)
     mean = build.map([row_sum(build, value)], f"arith.mulf %a, {share}")
     squared = ["arith.subf %a, %b", "arith.mulf %t0, %t0", "arith.addf %t1, %out"]
@@ -98,7 +108,31 @@ def layer_norm(build: Builder, value: Value) -> Value:
     )
 
 
-ACTIVATIONS = {"relu": relu, "gelu": gelu}
+def scale_and_shift(build: Builder, value: Value, axis: int) -> Value:
+    """Batch norm, as it is at inference."""
+    axes, factors = letters(len(value.shape)), [build.parameter(value.shape[axis]) for _ in range(2)]
+    body = ["arith.mulf %a, %b", "arith.addf %t0, %c"]
+    return build.generic(f"{axes},{axes[axis]},{axes[axis]}->{axes}", [value, *factors], build.empty(value.shape), body)
+
+
+def linear(build: Builder, value: Value, columns: int) -> Value:
+    return bias(build, matmul(build, value, build.parameter(value.shape[1], columns)))
+
+
+def attention(build: Builder, query: Value, key: Value, value: Value) -> Value:
+    """On operands of `heads x tokens x size`."""
+    heads, tokens, size = query.shape
+    scores = build.product("hqd,hkd->hqk", [query, key], build.filled((heads, tokens, key.shape[1])))
+    lowest, zeros = (build.splat((heads, tokens), number) for number in (-math.inf, 0))
+    peak = build.generic("hqk->hq", [scores], lowest, ["arith.maximumf %a, %out"])
+    steps = ["arith.subf %a, %b", f"arith.mulf %t0, {build.constant(size**-0.5)}", "math.exp %t1"]
+    powers = build.generic("hqk,hq->hqk", [scores, peak], build.empty(scores.shape), steps)
+    total = build.generic("hqk->hq", [powers], zeros, ["arith.addf %a, %out"])
+    shares = build.generic("hqk,hq->hqk", [powers, total], build.empty(scores.shape), ["arith.divf %a, %b"])
+    return matmul(build, shares, value)
+
+
+ACTIVATIONS = {"relu": relu, "relu6": relu6, "gelu": gelu, "silu": silu}
 
 
 def _windowed_shape(layout: str, image: Value, channels: int, reach: int, stride: int) -> Shape:

@@ -2,7 +2,7 @@
 
 from mlir_rl.benchmarks import layers
 from mlir_rl.benchmarks.benchmark import Benchmark
-from mlir_rl.benchmarks.builder import Builder, Value
+from mlir_rl.ir.builder import Builder, Value
 
 
 def finished(build: Builder, result: Value, *name: object) -> Benchmark:

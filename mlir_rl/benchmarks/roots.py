@@ -30,7 +30,7 @@ class RootTimes:
             warnings.warn(
                 f"{json_file}: {benchmark.name} is listed at {supplied:,.0f} ns, and this machine measures "
                 f"{measured:,} ns. Rewards use the listed times; to replace them, run: "
-                f"{record_command(Path(benchmark.source).parent, json_file)}",
+                f"{record_command(Path(benchmark.program.origin).parent, json_file)}",
                 stacklevel=2,
             )
         return supplied

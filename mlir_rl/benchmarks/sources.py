@@ -7,14 +7,21 @@ from functools import cache
 from pathlib import Path
 
 from mlir_rl.benchmarks.benchmark import Benchmark, SuppliedTime
+from mlir_rl.benchmarks.block_suite import block_suite
+from mlir_rl.benchmarks.model_suite import model_suite
 from mlir_rl.benchmarks.operator_suite import operator_suite
+from mlir_rl.benchmarks.primitive_suite import primitive_suite
+from mlir_rl.benchmarks.splits import SPLITS, Splits
 from mlir_rl.benchmarks.times_file import read_times
 from mlir_rl.errors import MlirRLError
 from mlir_rl.files import AnyPath
 
-SPLITS = ("train", "validation", "eval")
-SUITES: dict[str, Callable[[], list[Benchmark]]] = {"operators": operator_suite}
-_SPLIT_CYCLE = ("eval", "train", "train", "train", "validation", "train", "train", "train")
+SUITES: dict[str, Callable[[], Splits]] = {
+    "operators": cache(operator_suite),
+    "blocks": cache(block_suite),
+    "models": cache(model_suite),
+    "primitives": cache(primitive_suite),
+}
 
 
 def select(
@@ -39,7 +46,7 @@ def select(
         return from_folder(Path(benchmarks_folder_path))
     if suite not in SUITES:
         raise MlirRLError(f"suite must be one of {', '.join(SUITES)}, not {suite!r}")
-    return list(_built_in(suite)[split])
+    return list(SUITES[suite]()[split])
 
 
 def from_files(files: Sequence[AnyPath]) -> list[Benchmark]:
@@ -75,12 +82,3 @@ def _existing(path: Path, note: str = "") -> Path:
     if not os.path.isfile(path):
         raise MlirRLError(f"{path}: there is no such file{note}")
     return path
-
-
-@cache
-def _built_in(suite: str) -> dict[str, list[Benchmark]]:
-    """A suite lists its programs family by family, so dealing them out gives each split its share of each."""
-    splits: dict[str, list[Benchmark]] = {split: [] for split in SPLITS}
-    for number, benchmark in enumerate(SUITES[suite]()):
-        splits[_SPLIT_CYCLE[number % len(_SPLIT_CYCLE)]].append(benchmark)
-    return splits

@@ -39,7 +39,7 @@ class Executable:
         if not address:
             raise CompileError(f"{origin}: compiling it failed: it needs a function that this process does not have")
         self._function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address)
-        self.workspace_bytes = scheduled.workspace_bytes
+        self.workspace_bytes, self.keeps_weights = scheduled.workspace_bytes, scheduled.keeps_weights
 
     def bind(self, buffers: Sequence[Array | None]) -> Binding:
         """To the signature's buffers and the workspace, all dense. Those given as None are left open."""

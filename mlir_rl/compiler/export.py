@@ -8,11 +8,11 @@ from mlir import ir
 from mlir_rl.compiler import transform_script
 from mlir_rl.compiler.executable import compiling, load
 from mlir_rl.compiler.nests import Target
-from mlir_rl.compiler.pipeline import ENTRY, apply_schedule, lower
+from mlir_rl.compiler.pipeline import ENTRY, Scheduled, apply_schedule, lower
 from mlir_rl.compiler.workspace import ALIGNMENT
-from mlir_rl.errors import MlirRLError
-from mlir_rl.files import replacing, write_text
+from mlir_rl.files import make_folder, replacing, write_text
 from mlir_rl.ir.signature import Buffer, Signature
+from mlir_rl.ir.weights import write_weights
 from mlir_rl.machine import host
 from mlir_rl.schedule.schedule import Plan
 
@@ -22,10 +22,7 @@ _SCRIPT = "transform.mlir"
 
 def prepare_folder(folder: Path) -> None:
     """Called before a search too, so that a bad folder costs no budget."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise MlirRLError(f"{folder}: cannot make this folder: {error.strerror}") from None
+    make_folder(folder)
     with replacing(folder / ".writable") as draft:
         draft.touch()
     (folder / ".writable").unlink()
@@ -38,6 +35,11 @@ def export(plan: Plan, threads: int, folder: Path) -> str | None:
     name = "mlir_rl_" + re.sub(r"[^0-9A-Za-z]", "_", program.name)
     parallel = threads > 1 and plan.state.parallel
     write_text(folder / "schedule.txt", f"{plan.schedule}\n")
+    if weights := program.load_weights():
+        numbered = enumerate(program.signature.weights)
+        write_weights(
+            folder / "weights.npz", {f"weight{n}": weights[b.name] for n, b in numbered if b.name is not None}
+        )
     with compiling(program.origin):
         scheduled = apply_schedule(plan.state, Target(host().vector_bytes, threads))
         write_text(folder / "scheduled.mlir", str(scheduled.module))
@@ -47,7 +49,7 @@ def export(plan: Plan, threads: int, folder: Path) -> str | None:
         engine.raw_lookup(f"{name}_{ENTRY}")
         with replacing(folder / "kernel.o") as draft:
             engine.dump_to_object_file(str(draft))
-    write_text(folder / "kernel.h", _header(name, program.signature, scheduled.workspace_bytes, parallel))
+    write_text(folder / "kernel.h", _header(name, program.signature, scheduled, parallel))
 
     cause = transform_script.obstacle(plan)
     if cause:
@@ -66,7 +68,7 @@ def _prefix_functions(module: ir.Module, prefix: str) -> None:
             ir.SymbolTable.set_symbol_name(function, f"{prefix}_{old}")
 
 
-def _header(name: str, signature: Signature, workspace_bytes: int, parallel: bool) -> str:
+def _header(name: str, signature: Signature, scheduled: Scheduled, parallel: bool) -> str:
     buffers = {
         f"{kind}{number}": buffer
         for kind, listed in (("arg", signature.arguments), ("weight", signature.weights), ("result", signature.results))
@@ -82,10 +84,11 @@ def _header(name: str, signature: Signature, workspace_bytes: int, parallel: boo
         "/* Compiled by mlir-rl for the CPU that it ran on. Buffers are dense and row-major, and must not overlap.",
         *(f" *   {key}: {buffer}" for key, buffer in buffers.items()),
         f" *   workspace: {name.upper()}_WORKSPACE_BYTES, aligned to {ALIGNMENT}; one for each call that runs at once",
+        *[" *     Zero it before its first call, and when weights change."] * scheduled.keeps_weights,
         f" * Link with kernel.o and -lm{', and with LLVM OpenMP (-lomp)' if parallel else ''}. */",
         "#pragma once",
         "#include <stdbool.h>\n#include <stdint.h>\n#include <string.h>\n",
-        f"#define {name.upper()}_WORKSPACE_BYTES {workspace_bytes}\n",
+        f"#define {name.upper()}_WORKSPACE_BYTES {scheduled.workspace_bytes}\n",
         '#ifdef __cplusplus\nextern "C"\n#endif',
         f"void {name}_{ENTRY}({parameters});\n",
         f"static inline void {name}({parameters}) {{",

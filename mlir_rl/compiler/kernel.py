@@ -36,10 +36,9 @@ class Kernel:
         self.program = plan.state.program
         self.schedule = plan.schedule
         self.threads = threads
+        self._signature = self.program.signature
+        self._weights = _weights_of(self.program)
         self._executable = Executable(plan.state, threads)
-        signature = self._signature = self.program.signature
-        weights = enumerate(signature.weights, len(signature.arguments))
-        self._weights = [seeded(buffer, seed, Recipe(signed=True, like_weights=True)) for seed, buffer in weights]
         self._per_thread = _PerThread(self._converting)
 
     # A method that passed the call on would add a sixth to a small kernel's time.
@@ -53,6 +52,7 @@ class Kernel:
         if mine.binding is None:
             open_arguments, open_results = ([None] * len(each) for each in (signature.arguments, signature.results))
             workspace = aligned_empty([self._executable.workspace_bytes])
+            workspace.fill(0)
             mine.binding = self._executable.bind([*open_arguments, *self._weights, *open_results, workspace])
         on_tensors = any(map(is_tensor, arguments))
         if on_tensors not in mine.direct:
@@ -112,6 +112,18 @@ class _PerThread(threading.local):
         self.binding: Binding | None = None
         self.direct: dict[bool, Call] = {}
         self.latest = first
+
+
+def _weights_of(program: Program) -> list[Array]:
+    """Aligned copies of those that travel with the program, and seeded values for the rest."""
+    signature, values, arrays = program.signature, program.load_weights(), []
+    for seed, buffer in enumerate(signature.weights, len(signature.arguments)):
+        if buffer.name is None:
+            arrays.append(seeded(buffer, seed, Recipe(signed=True, like_weights=True)))
+        else:
+            arrays.append(aligned_empty(buffer.shape, buffer.dtype))
+            arrays[-1][...] = values[buffer.name]
+    return arrays
 
 
 def _as_numpy(value: Any) -> Any:

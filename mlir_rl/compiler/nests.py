@@ -11,11 +11,11 @@ from mlir_rl.compiler.memory import Buffer, View, advance
 from mlir_rl.compiler.microkernel import Microkernel
 from mlir_rl.compiler.packing import PackedLayout
 from mlir_rl.compiler.place import LoopWriter, Place
-from mlir_rl.compiler.workspace import aligned
+from mlir_rl.compiler.workspace import ALIGNMENT, aligned
 from mlir_rl.ir.expr import Access, Tensor, element_bytes, row_major_strides
-from mlir_rl.schedule.nest import Level, Nest
+from mlir_rl.schedule.nest import Level, Nest, Packing
 
-_SCRATCH = "%scratch"
+_SCRATCH, _KEPT = "%scratch", "%kept"
 
 
 class Target(NamedTuple):
@@ -26,6 +26,7 @@ class Target(NamedTuple):
 class Function(NamedTuple):
     text: str
     scratch_bytes: int
+    kept_bytes: int
 
 
 def write_function(
@@ -34,11 +35,13 @@ def write_function(
     strides: Mapping[Tensor, tuple[int, ...] | None],
     in_place: Mapping[Tensor, Tensor],
     target: Target,
+    kept_bytes: int,
 ) -> Function:
     """`group` is a nest and then the nests inside it, producers first.
 
-    The function takes a pointer for each tensor in `strides` (the value itself where that has None), and last a
-    pointer to scratch memory. The keys of `in_place` are read from the outputs that they map to.
+    The function takes a pointer for each tensor in `strides` (the value itself where that has None), then one to
+    scratch memory, and last one to memory that is kept between calls, of which others use the first `kept_bytes`. The
+    keys of `in_place` are read from the outputs that they map to.
     """
     buffers: dict[Tensor, Buffer | Value] = {}
     arguments = []
@@ -47,20 +50,20 @@ def write_function(
         buffers[tensor] = Value(argument, tensor.element) if layout is None else Buffer(argument, layout)
         arguments.append(f"{argument}: {tensor.element if layout is None else '!llvm.ptr {llvm.noalias}'}")
     buffers |= {tensor: buffers[output] for tensor, output in in_place.items()}
-    writer = _GroupWriter(group, target)
+    writer = _GroupWriter(group, target, kept_bytes)
     extents = group[0].compute.extents
     _NestWriter(writer, group[0]).write(Place((0,) * len(extents), extents, (1,) * len(extents), buffers))
-    signature = ", ".join([*arguments, f"{_SCRATCH}: !llvm.ptr {{llvm.noalias}}"])
+    signature = ", ".join([*arguments, *(f"{each}: !llvm.ptr {{llvm.noalias}}" for each in (_SCRATCH, _KEPT))])
     # Inlined, a whole network would be one function, and LLVM's time grows faster than a function's length.
     text = f"func.func private @{name}({signature}) attributes {{no_inline}} {{\n{writer.emit.text()}\nreturn\n}}"
-    return Function(text, writer.scratch_bytes)
+    return Function(text, writer.scratch_bytes, writer.kept_bytes)
 
 
 class _GroupWriter:
-    def __init__(self, group: Sequence[Nest], target: Target) -> None:
+    def __init__(self, group: Sequence[Nest], target: Target, kept_bytes: int) -> None:
         self.emit = Emitter()
         self.group, self.target = group, target
-        self.scratch_bytes = 0
+        self.scratch_bytes, self.kept_bytes = 0, kept_bytes
 
     def allocate(self, size: int, place: Place) -> str:
         """Scratch memory; inside parallel loops, each thread has its own."""
@@ -68,6 +71,10 @@ class _GroupWriter:
         offset = self.emit.add(self.scratch_bytes, self.emit.scale(place.thread or 0, size))
         self.scratch_bytes += size * (1 if place.thread is None else self.target.threads)
         return advance(self.emit, _SCRATCH, offset, "i8")
+
+    def keep(self, size: int) -> str:
+        self.kept_bytes += aligned(size)
+        return advance(self.emit, _KEPT, self.kept_bytes - aligned(size), "i8")
 
 
 class _NestWriter:
@@ -83,10 +90,8 @@ class _NestWriter:
         for member in self.group.group:
             if member.site and member.site[:2] == (self.nest.tag, depth):
                 place = self._write_member(member, place)
-        for access in (packing.access for packing in self.nest.packings if packing.level == depth):
-            pointer = self.group.allocate(self.layouts[access].bytes, place)
-            self.layouts[access].write_copy(pointer, place, self.loops)
-            place = replace(place, packed={**place.packed, access: pointer})
+        for packing in (packing for packing in self.nest.packings if packing.level == depth):
+            place = replace(place, packed={**place.packed, packing.access: self._write_packing(packing, place)})
         if depth == len(self.nest.bands):
             self._write_inner_loops(place)
             return []
@@ -96,6 +101,22 @@ class _NestWriter:
         else:
             self.loops.write(levels, place, [], lambda inside, _: self.write(inside, depth + 1))
         return []
+
+    def _write_packing(self, packing: Packing, place: Place) -> str:
+        emit, layout = self.emit, self.layouts[packing.access]
+        if not packing.once:
+            pointer = self.group.allocate(layout.bytes, place)
+            layout.write_copy(pointer, place, self.loops)
+            return pointer
+        flag, pointer = self.group.keep(ALIGNMENT), self.group.keep(layout.bytes)
+
+        def fill() -> list[Value]:
+            layout.write_copy(pointer, place, self.loops)
+            emit.statement(f"llvm.store {emit.integer(1)}, {flag} : i64, !llvm.ptr")
+            return []
+
+        emit.branch(emit.all_equal([(emit.op(f"llvm.load {flag} : !llvm.ptr -> i64"), 1)]), list, fill)
+        return pointer
 
     def _write_member(self, member: Nest, place: Place) -> Place:
         """Compute a producer's tile into scratch memory, and make it stand for the producer's results."""

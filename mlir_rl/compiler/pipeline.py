@@ -5,7 +5,7 @@ from itertools import accumulate
 
 from mlir import ir
 
-from mlir_rl.compiler.nests import Target, write_function
+from mlir_rl.compiler.nests import Function, Target, write_function
 from mlir_rl.compiler.placeholders import Group, create_generic, insert_placeholders
 from mlir_rl.compiler.pointers import pointer_to, widen_booleans
 from mlir_rl.compiler.workspace import ALIGNMENT, aligned, bytes_type, place_allocations
@@ -39,6 +39,8 @@ class Scheduled:
     kernel: ir.Operation
     functions: list[ir.Operation]
     workspace_bytes: int
+    keeps_weights: bool
+    """Whether the first call packs weights into the workspace, which must then start as zeros."""
 
 
 def apply_schedule(state: State, target: Target) -> Scheduled:
@@ -50,20 +52,21 @@ def apply_schedule(state: State, target: Target) -> Scheduled:
     groups = insert_placeholders(kernel, state)
     run_passes(module, _BUFFERIZE)
     slots = place_allocations(block)
-    scratch = block.add_argument(bytes_type(ALIGNMENT), kernel.location)
+    scratch, kept = (block.add_argument(bytes_type(ALIGNMENT), kernel.location) for _ in range(2))
     _update_signature(kernel)
     names = {op.name for op in walk(kernel)}
     if "memref.alloc" in names and "memref.dealloc" not in names:
         run_passes(module, "buffer-deallocation-pipeline,convert-bufferization-to-memref")
 
-    texts, scratch_bytes = [], ALIGNMENT
+    texts, scratch_bytes, kept_bytes = [], ALIGNMENT, 0
     for tag, placeholder in tagged_ops(kernel).items():
         if tag in groups:
-            text, needed = _replace_by_call(placeholder, tag, groups[tag], scratch, target)
+            text, needed, kept_bytes = _replace_by_call(placeholder, groups[tag], [scratch, kept], target, kept_bytes)
             texts.append(text)
             scratch_bytes = max(scratch_bytes, needed)
-    slots.append(aligned(scratch_bytes))
-    scratch.set_type(bytes_type(slots[-1]))
+    for memory, size in ((scratch, scratch_bytes), (kept, max(kept_bytes, ALIGNMENT))):
+        slots.append(aligned(size))
+        memory.set_type(bytes_type(slots[-1]))
     _update_signature(kernel)
     _copy_strided_with_loops(kernel)
 
@@ -72,7 +75,7 @@ def apply_schedule(state: State, target: Target) -> Scheduled:
     functions = [op.operation for op in parsed.body.operations][1:]
     for function in functions:
         module.body.append(function)
-    return Scheduled(module, kernel, functions, sum(slots))
+    return Scheduled(module, kernel, functions, sum(slots), kept_bytes > 0)
 
 
 def lower(scheduled: Scheduled) -> ir.Module:
@@ -90,18 +93,18 @@ def _update_signature(kernel: ir.Operation) -> None:
 
 
 def _replace_by_call(
-    placeholder: ir.Operation, name: str, group: Group, scratch: ir.Value, target: Target
-) -> tuple[str, int]:
-    operands = list(placeholder.operands)
+    placeholder: ir.Operation, group: Group, memories: list[ir.Value], target: Target, kept_bytes: int
+) -> Function:
+    name, operands = group.nests[0].tag, list(placeholder.operands)
     strides = {}
     for tensor, operand in zip(group.operands, operands, strict=True):
         if isinstance(operand.type, ir.MemRefType) and not has_static_strides(operand.type):
             raise CompileError(f"{name} has an operand with dynamic strides: {operand.type}")
         is_memref = isinstance(operand.type, ir.MemRefType)
         strides[tensor] = tuple(operand.type.get_strides_and_offset()[0]) if is_memref else None
-    function = write_function(name, group.nests, strides, group.in_place, target)
+    function = write_function(name, group.nests, strides, group.in_place, target, kept_bytes)
     with ir.InsertionPoint(placeholder):
-        arguments = [pointer_to(v) if isinstance(v.type, ir.MemRefType) else v for v in (*operands, scratch)]
+        arguments = [pointer_to(v) if isinstance(v.type, ir.MemRefType) else v for v in (*operands, *memories)]
         create("func.call", arguments, callee=ir.FlatSymbolRefAttr.get(name))
     placeholder.erase()
     return function

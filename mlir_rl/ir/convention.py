@@ -1,5 +1,7 @@
 """Giving every program one calling convention: `@kernel`, which reads and fills buffers and returns nothing."""
 
+from dataclasses import replace
+
 from mlir import ir
 
 from mlir_rl.errors import ProgramError
@@ -17,6 +19,7 @@ from mlir_rl.ir.harness import strip_harness
 from mlir_rl.ir.signature import DTYPES, Buffer, Signature
 
 KERNEL = "kernel"
+WEIGHT_NAME = "weight"
 UNSET_TENSORS = ("tensor.empty", "bufferization.alloc_tensor")
 
 
@@ -32,7 +35,7 @@ def adopt_convention(function: ir.Operation, origin: str) -> Signature:
     seeds = [_seed_of(value, arguments, returned) for value in returned] + [arguments.index(v) for v in written]
     signature = Signature(
         tuple(_buffer(value, origin) for value in arguments),
-        tuple(_buffer(value, origin) for value in weights),
+        tuple(replace(_buffer(value, origin), name=_weight_name(value)) for value in weights),
         tuple(_buffer(value, origin, seed) for value, seed in zip(returned + written, seeds, strict=True)),
     )
     if not signature.results:
@@ -53,13 +56,20 @@ def adopt_convention(function: ir.Operation, origin: str) -> Signature:
         for position, value in enumerate(arguments + weights):
             source = in_place.get(position, memrefs[position])
             value.replace_all_uses_with(_load(source, value.type, writable=position in in_place))
-    for _ in arguments:
-        block.erase_argument(0)
+    for value in weights:
+        value.owner.erase()
+    for position in reversed(range(len(arguments))):
+        block.erase_argument(position)
     for name in ("arg_attrs", "res_attrs", "llvm.emit_c_interface"):
         if name in function.attributes:
             del function.attributes[name]
     function.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get([m.type for m in memrefs], []))
     return signature
+
+
+def _weight_name(value: ir.Value) -> str | None:
+    attributes = value.owner.attributes
+    return attributes[WEIGHT_NAME].value if WEIGHT_NAME in attributes else None
 
 
 def _buffer(value: ir.Value, origin: str, seed: int | None = None) -> Buffer:

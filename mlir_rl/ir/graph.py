@@ -3,21 +3,26 @@
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 from mlir import ir
 
 from mlir_rl.errors import ProgramError
 from mlir_rl.ir.aliasing import allocation_of
-from mlir_rl.ir.bindings import TAG, defining_op, place, shape_and_element, tagged_ops, users
+from mlir_rl.ir.bindings import TAG, body_of, defining_op, place, shape_and_element, tagged_ops, users
 from mlir_rl.ir.expr import Tensor
 from mlir_rl.ir.generic import Generic, UnschedulableError, outer_values
 from mlir_rl.ir.operation import Operation
+from mlir_rl.ir.signature import Signature
 
 
-def read_operations(
-    function: ir.Operation, names: Mapping[str, str], origin: str
-) -> tuple[dict[str, Operation], frozenset[Tensor]]:
-    """The ops by tag, and the results that something other than a schedulable op uses."""
+class Graph(NamedTuple):
+    operations: dict[str, Operation]
+    escaping: frozenset[Tensor]
+    constants: frozenset[Tensor]
+
+
+def read_graph(function: ir.Operation, signature: Signature, names: Mapping[str, str], origin: str) -> Graph:
     tensors: dict[ir.Value, Tensor] = {}
 
     def tensor_of(value: ir.Value) -> Tensor:
@@ -67,7 +72,20 @@ def read_operations(
     escaping = frozenset(
         tensor_of(result) for op in ops.values() for result in op.results if not schedulable.issuperset(users(result))
     )
-    return {tag: replace(op, consumers=tuple(consumers[tag])) for tag, op in operations.items()}, escaping
+    constants = frozenset(tensors[value] for value in _constant_values(function, signature) if value in tensors)
+    operations = {tag: replace(op, consumers=tuple(consumers[tag])) for tag, op in operations.items()}
+    return Graph(operations, escaping, constants)
+
+
+def _constant_values(function: ir.Operation, signature: Signature) -> set[ir.Value]:
+    """Those that follow from weights and literals alone."""
+    block = body_of(function)
+    found = set(list(block.arguments)[len(signature.arguments) : len(signature.inputs)])
+    for op in (each.operation for each in block.operations):
+        is_pure = op.name.startswith(("arith.", "linalg.", "tensor.", "bufferization.to_tensor"))
+        if is_pure and found.issuperset(op.operands) and (not len(op.regions) or found.issuperset(outer_values(op))):
+            found.update(op.results)
+    return found
 
 
 def _storage(value: ir.Value) -> object:

@@ -11,7 +11,7 @@ from pathlib import Path
 from mlir import ir
 
 from mlir_rl.errors import ProgramError
-from mlir_rl.files import AnyPath, read_text
+from mlir_rl.files import AnyPath, read_text, write_text
 from mlir_rl.ir.bindings import (
     ANY_OP,
     describe,
@@ -26,9 +26,10 @@ from mlir_rl.ir.bindings import (
 from mlir_rl.ir.convention import KERNEL, adopt_convention
 from mlir_rl.ir.entry import isolate_entry, tag_ops
 from mlir_rl.ir.expr import Tensor
-from mlir_rl.ir.graph import read_operations
+from mlir_rl.ir.graph import read_graph
 from mlir_rl.ir.operation import Operation
 from mlir_rl.ir.signature import Signature
+from mlir_rl.ir.weights import Weights, check_resources, file_beside, load_weights, write_weights
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -45,18 +46,32 @@ class Program:
     signature: Signature
     kernel_code: str = field(repr=False)
     escaping: frozenset[Tensor]
+    """The results that something other than a schedulable op uses."""
+    constants: frozenset[Tensor]
+    """The tensors that are the same on every call."""
+    weight_source: Weights | Path = field(default_factory=dict)
+    """Only a kernel needs the values, so a file of them is read when one is compiled."""
 
     @classmethod
     def from_file(cls, path: AnyPath, entry: str | None = None) -> Program:
-        return _read(read_text(path), entry, Path(path).stem, str(path))
+        return _read(read_text(path), entry, Path(path).stem, str(path), file_beside(Path(path).absolute()))
 
     @classmethod
     def from_text(cls, code: str, entry: str | None = None, name: str = "program") -> Program:
-        return _read(code.removeprefix("\ufeff"), entry, name, name)
+        return _read(code.removeprefix("\ufeff"), entry, name, name, {})
+
+    def save(self, path: AnyPath) -> None:
+        """Write the text, and beside it any weights, for `from_file`."""
+        if weights := self.load_weights():
+            write_weights(file_beside(Path(path)), weights)
+        write_text(Path(path), self.code)
+
+    def load_weights(self) -> Weights:
+        return load_weights(self.weight_source, self.signature, self.origin)
 
     @cached_property
     def hash(self) -> str:
-        """Equal for programs that differ only in names, comments, layout on the page or timing harness."""
+        """Equal for programs that differ only in names, comments, layout on the page, weights or timing harness."""
         return hashlib.sha256(self.kernel_code.encode()).hexdigest()
 
     @cached_property
@@ -68,31 +83,38 @@ class Program:
     def flops(self) -> int:
         return sum(operation.flops for operation in self.operations.values())
 
+    @cached_property
+    def looks_up(self) -> bool:
+        """Whether an op's body reads memory by itself, as an embedding does, so that integers may be indices."""
+        obstacles = (operation.obstacle or "" for operation in self.operations.values())
+        return any(obstacle.endswith(("tensor.extract", "memref.load")) for obstacle in obstacles)
+
     def __repr__(self) -> str:
         return f"<Program {self.name}: {len(self.operations)} linalg ops>"
 
     def __reduce__(self) -> tuple[object, ...]:
         # Reading the text again is quick, and pickle would recurse through deep bodies.
-        return _read, (self.code, None, self.name, self.origin)
+        return _read, (self.code, None, self.name, self.origin, self.weight_source)
 
     def __deepcopy__(self, memo: object) -> Program:
         return self
 
 
-def _read(text: str, entry: str | None, name: str, origin: str) -> Program:
+def _read(text: str, entry: str | None, name: str, origin: str, weights: Weights | Path) -> Program:
     with fresh_context():
         module = parse(text, origin)
         try:
             function = isolate_entry(module, entry, origin)
             code = str(module)
+            check_resources(module, code, origin)
             names = {tag: op.name for tag, op in tagged_ops(function).items()}
             _generalize(function, origin)
             signature = adopt_convention(function, origin)
             _drop_names(module, function)
-            operations, escaping = read_operations(function, names, origin)
+            operations, escaping, constants = read_graph(function, signature, names, origin)
         except ir.MLIRError as error:
             raise ProgramError(describe(error, origin)) from None
-        return Program(name, origin, code, operations, signature, str(module), escaping)
+        return Program(name, origin, code, operations, signature, str(module), escaping, constants, weights)
 
 
 def _generalize(function: ir.Operation, origin: str) -> None:

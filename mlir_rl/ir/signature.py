@@ -22,6 +22,8 @@ class Buffer:
     element: str
     seed: int | None = None
     """For a result that the program updates in place: the argument whose copy it starts as."""
+    name: str | None = None
+    """For a weight whose value travels beside the program."""
 
     @property
     def dtype(self) -> np.dtype[np.generic]:

@@ -12,6 +12,8 @@ from mlir_rl.ir.program import Program
 _PLAIN = Recipe(signed=True)
 _POSITIVE = Recipe(signed=False)
 _LIKE_WEIGHTS = Recipe(signed=True, like_weights=True)
+_UNFADING = Recipe(signed=True, like_weights=True, scale=2.3)
+"""Keeps a signal's size through a matrix and a ReLU."""
 _LAST_RESORTS = (
     Recipe(signed=False, like_weights=True, largest_integer=2),
     Recipe(signed=False, like_weights=True, scale=0.05, largest_integer=1),
@@ -34,7 +36,17 @@ def recipes(program: Program) -> list[Recipe]:
 
 
 def draw_inputs(program: Program, recipe: Recipe) -> list[Array]:
-    return [seeded(buffer, seed, recipe) for seed, buffer in enumerate(program.signature.inputs)]
+    signature = program.signature
+    chosen = [recipe] * len(signature.inputs)
+    if recipe == _LIKE_WEIGHTS and signature.weights:
+        # A signal that fades from layer to layer would hide a fault in the first ones.
+        is_matrix = (sum(size > 1 for size in buffer.shape) > 1 for buffer in signature.weights)
+        chosen = [_PLAIN] * len(signature.arguments) + [_UNFADING if each else recipe for each in is_matrix]
+    inputs = [seeded(buffer, seed, chosen[seed]) for seed, buffer in enumerate(signature.inputs)]
+    for array in inputs:
+        if program.looks_up and array.dtype.kind in "iu":
+            array &= 1  # within any table of two rows or more
+    return inputs
 
 
 def usefulness(outputs: Sequence[Array]) -> int:

@@ -94,6 +94,10 @@ class Trials:
     def _check_and_time(self, job: Job, bench: _Bench, executable: Executable) -> Measurement:
         seconds = self._limits.run_seconds + _SLOWEST_OVER_ROOT * bench.reference.root_ns / 1e9
         run = _Runner(bench.program, executable, bench.inputs, min(seconds, job.give_up_seconds or seconds))
+        if executable.keeps_weights:
+            run()
+            for result in run.results:
+                checking.poison(result)
         first_ns = run()
         tolerance = checking.tolerance(bench.program)
         for number, (got, want) in enumerate(zip(run.results, bench.reference.outputs, strict=True)):

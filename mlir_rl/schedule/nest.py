@@ -21,6 +21,8 @@ class Packing(NamedTuple):
 
     access: Access
     level: int
+    once: bool = False
+    """Whether the copy is of a whole constant, and so is made on the first call alone."""
 
 
 class Binding(NamedTuple):

@@ -27,14 +27,16 @@ class Budget:
     seconds: float = math.inf
     measurements: float = math.inf
     started: float = field(default_factory=time.monotonic)
+    share: float = 1
+    """The part of `seconds` that a search may count on, when several take turns."""
 
     @property
     def seconds_left(self) -> float:
         return self.seconds - (time.monotonic() - self.started)
 
     def thoughts(self, most: int, share: float) -> Iterator[int]:
-        """Counts to `most`, but stops once that has taken `share` of the whole time, or the time is up."""
-        end = time.monotonic() + min(share * self.seconds, self.seconds_left)
+        """Counts to `most`, but stops once that has taken `share` of the search's time, or the time is up."""
+        end = time.monotonic() + min(share * self.share * self.seconds, self.seconds_left)
         for number in range(most):
             yield number
             if time.monotonic() > end:
@@ -53,19 +55,27 @@ class Tried(NamedTuple):
 class Search:
     """Methods think between batches, never during one, so that they disturb no timing."""
 
-    def __init__(self, space: Space, meter: Meter, budget: Budget, report: Callable[["Search"], None]) -> None:
+    def __init__(self, space: Space, meter: Meter, budget: Budget, report: Callable[[], None]) -> None:
         self.space, self.budget = space, budget
         self._meter, self._report = meter, report
-        self.best = Tried(space.root, meter.root(space.root.state.program).result())
+        self.best = self.root = Tried(space.root, meter.root(space.root.state.program).result())
         self.tried: dict[Schedule, Tried] = {space.root.schedule: self.best}
+        self._batches: Batches | None = None
+        self._waiting: Sequence[Plan] = ()
+        self._barren = 0
 
     @property
     def count(self) -> int:
         return len(self.tried) - 1
 
     @property
+    def speedup(self) -> float:
+        return self.root.time_ns / self.best.time_ns
+
+    @property
     def spent(self) -> bool:
-        return self.budget.seconds_left <= 0 or self.count >= self.budget.measurements
+        budget = self.budget
+        return budget.seconds_left <= 0 or self.count >= budget.measurements or self._barren >= _BARREN_BATCHES
 
     def ranked(self) -> list[Tried]:
         """Those that are `ok`, fastest first."""
@@ -75,11 +85,18 @@ class Search:
         return self.tried[plan.schedule].time_ns if plan.schedule in self.tried else math.inf
 
     def run(self, method: "Method") -> None:
-        batches, barren = method(self), 0
-        while not self.spent and barren < _BARREN_BATCHES:
-            before = self.count
-            self.measure(next(batches))
-            barren = barren + 1 if self.count == before else 0
+        while not self.spent:
+            self.advance(method)
+
+    def advance(self, method: "Method", count: int | None = None) -> None:
+        """Measure the method's next batch, or up to `count` plans of it."""
+        if self.spent:
+            return
+        self._batches = self._batches or method(self)
+        batch, before = self._waiting or next(self._batches), self.count
+        self._waiting = batch[count:] if count else ()
+        self.measure(batch[:count])
+        self._barren = self._barren + 1 if self.count == before else 0
 
     def measure(self, plans: Sequence[Plan]) -> None:
         """In order, on all workers, as far as the budget goes."""
@@ -94,7 +111,7 @@ class Search:
                 return
             for future in wait(running, min(self.budget.seconds_left, 0.25), FIRST_COMPLETED).done:
                 self.record(running.pop(future), future.result())
-            self._report(self)
+            self._report()
         late = wait(running, _LEAST_PATIENCE_SECONDS / 2)
         for future in late.done:
             self.record(running[future], future.result())

@@ -120,7 +120,9 @@ class _Tile:
 
     def packing(self, number: int) -> float:
         nest = self._nest
-        access, level = nest.packings[number]
+        access, level, once = nest.packings[number]
+        if once:
+            return 0.0
         loop, extents, tile = nest.vector_loop, nest.compute.extents, nest.tile_at(level)
         copied = math.prod(
             extent if other in access.loops else -(-extent // tile[other]) for other, extent in enumerate(extents)

@@ -68,7 +68,7 @@ class Traffic(NamedTuple):
 def traffic(nest: Nest, accesses: list[Access], caches: tuple[int, int, int]) -> list[Traffic]:
     """Going outwards, what one iteration of a level touched is reused by the next as far as it fits a cache."""
     tile = list(nest.registers)
-    packed_at = {packing.access: packing.level for packing in nest.packings}
+    packed_at = {packing.access: -1 if packing.once else packing.level for packing in nest.packings}
     levels = nest.levels()
 
     def covered(access: Access, packed: bool) -> Footprint:

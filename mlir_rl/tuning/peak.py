@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from mlir_rl.benchmarks import operators
-from mlir_rl.benchmarks.builder import Builder
 from mlir_rl.errors import MlirRLError
+from mlir_rl.ir.builder import Builder
 from mlir_rl.ir.expr import element_bytes
 from mlir_rl.ir.program import Program
 from mlir_rl.machine import host

@@ -1,16 +1,27 @@
 from collections import Counter
 
+import pytest
+
+import mlir_rl
 from mlir_rl.benchmarks.kernel_list import AGAINST_TVM, kernel_list
 from mlir_rl.benchmarks.sources import SPLITS, SUITES, select
+from tests.support import arguments_for, assert_close, random_plan
 
 FAMILIES = {"matmul", "batch_matmul", "conv", "depthwise_conv", "pooling", "elementwise"}
 
 
-def test_splits_share_no_program_and_each_has_every_family():
+def programs_of(suite):
+    return [benchmark.program for split in SPLITS for benchmark in select(suite, split)]
+
+
+def test_no_program_is_listed_twice_in_any_suite_or_split():
+    hashes = Counter(program.hash for suite in SUITES for program in programs_of(suite))
+    assert not [program.name for suite in SUITES for program in programs_of(suite) if hashes[program.hash] > 1]
+
+
+def test_each_split_of_the_operators_has_every_family():
     splits = [[benchmark.program for benchmark in select(split=split)] for split in SPLITS]
-    hashes = Counter(program.hash for programs in splits for program in programs)
-    assert len(hashes) >= 300
-    assert max(hashes.values()) == 1
+    assert sum(map(len, splits)) >= 300
     assert all({program.family for program in programs} == FAMILIES for programs in splits)
 
 
@@ -20,3 +31,30 @@ def test_nothing_is_trained_or_tuned_on_the_kernel_list():
     assert len(listed) >= 32
     assert set(AGAINST_TVM) < set(listed.values())
     assert not [benchmark.name for benchmark in seen if benchmark.program.hash in listed]
+
+
+def test_blocks_are_short_chains_or_deep_contractions_on_memrefs():
+    for program in programs_of("blocks"):
+        operations = list(program.operations.values())
+        assert 2 <= len(operations) <= 8, program.name
+        assert all(operation.compute for operation in operations), program.name
+        if program.name.endswith("_f64"):
+            assert 8 <= max(len(operation.loops) for operation in operations) <= 12, program.name
+            assert not any(operation.on_tensors for operation in operations)
+
+
+@pytest.mark.parametrize("kind", ["linear", "feed", "conv", "depthwise", "attention", "baryon", "propagator"])
+def test_a_block_keeps_its_result_under_random_schedules(kind):
+    program = min((p for p in programs_of("blocks") if p.name.startswith(kind)), key=lambda program: program.flops)
+    arguments = arguments_for(program)
+    want = mlir_rl.compile(program)(*arguments)
+    for seed in range(2):
+        schedule = random_plan(program, seed).schedule
+        got = mlir_rl.compile(program, schedule)(*arguments)
+        assert_close(*((each[-1] if isinstance(each, tuple) else each) for each in (got, want)), schedule)
+
+
+def test_the_models_have_the_sizes_that_they_are_known_by():
+    weights = {b.name: sum(w.bytes for w in b.program.signature.weights) / 4e6 for b in select("models", "eval")}
+    known = {"resnet18_224": 11.69, "mobilenet_v2_224": 3.50, "vgg16_224": 138.36, "encoder_layer_128": 3.15}
+    assert weights == pytest.approx(known, abs=0.02)

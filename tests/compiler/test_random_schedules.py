@@ -7,8 +7,8 @@ from torch.nn import functional
 
 from mlir_rl import Program
 from mlir_rl.benchmarks import layers, operators
-from mlir_rl.benchmarks.builder import Builder
 from mlir_rl.compiler.kernel import Kernel
+from mlir_rl.ir.builder import Builder
 from mlir_rl.machine import Machine
 from mlir_rl.schedule.schedule import Plan
 from tests.support import HAZARDS, arguments_for, assert_close, hazard, random_plan

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import mlir_rl
-from mlir_rl.benchmarks.builder import Builder
+from mlir_rl.ir.builder import Builder
 
 COUNT = 200_000
 ANSWERS = {

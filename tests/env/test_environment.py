@@ -47,8 +47,9 @@ def test_every_id_passes_the_checker(id_, matmul_file):
         check_env(env.unwrapped)
 
 
-def test_the_spaces_of_v0_are_pinned():
-    with gym.make(ID) as env:
+@pytest.mark.parametrize("id_", ["MlirRL-v0", "MlirRL-Blocks-v0", "MlirRL-Models-v0"])
+def test_the_spaces_of_v0_are_pinned(id_):
+    with gym.make(f"mlir_rl:{id_}") as env:
         assert env.action_space == gym.spaces.Discrete(61)
         assert {key: space.shape for key, space in env.observation_space.items()} == {
             "loops": (12, 34),

@@ -35,7 +35,7 @@ class Counting:
 
 def searched(program, method, budget):
     with Meter(make_measurer=Counting) as meter:
-        search = Search(Space(program, menu(), seed=0), meter, budget, lambda _: None)
+        search = Search(Space(program, menu(), seed=0), meter, budget, lambda: None)
         search.run(METHODS[method])
     return search
 

@@ -41,8 +41,10 @@ class Pack(Transformation):
         nest, inputs = state.nest, state.nest.compute.inputs
         if self.operand >= len(inputs):
             raise ScheduleError(f"the inputs are: {', '.join(f'{n} for {a}' for n, a in enumerate(inputs)) or 'none'}")
-        require(_refusal(nest, inputs[self.operand]))
-        return state.with_nest(replace(nest, packings=(*nest.packings, Packing(inputs[self.operand], len(nest.bands)))))
+        access = inputs[self.operand]
+        require(_refusal(nest, access))
+        once = not nest.bands and not nest.confined and access.tensor in state.program.constants
+        return state.with_nest(replace(nest, packings=(*nest.packings, Packing(access, len(nest.bands), once))))
 
 
 def _refusal(nest: Nest, access: Access) -> str | None:

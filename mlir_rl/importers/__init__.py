@@ -1,0 +1,1 @@
+"""Programs from PyTorch, StableHLO and einsum."""

@@ -1,0 +1,80 @@
+"""Weights that travel beside a program: its text names them, and a mapping or an `.npz` file holds their values."""
+
+import re
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from mlir import ir
+from numpy.typing import NDArray
+
+from mlir_rl.errors import ProgramError
+from mlir_rl.files import replacing
+from mlir_rl.ir.bindings import place, walk
+from mlir_rl.ir.signature import Signature
+
+FORMAT_VERSION = 1
+_VERSION_KEY = "/format"
+_STORED_RESOURCE = re.compile(r'^ +("?[^\n]*?"?): "0x', re.MULTILINE)
+
+Weights = Mapping[str, NDArray[Any]]
+
+
+def file_beside(program_file: Path) -> Path:
+    return program_file.with_suffix(".weights.npz")
+
+
+def write_weights(path: Path, weights: Weights) -> None:
+    arrays: dict[str, Any] = {_VERSION_KEY: np.array(FORMAT_VERSION), **weights}
+    # `np.savez` takes names as keywords, and a weight may be called `file`.
+    with replacing(path) as draft, zipfile.ZipFile(draft, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, array, allow_pickle=False)
+
+
+def load_weights(source: Weights | Path, signature: Signature, origin: str) -> Weights:
+    """The value of each named weight, checked against its type."""
+    named = {buffer.name: buffer for buffer in signature.weights if buffer.name is not None}
+    if not named:
+        return {}
+    where = str(source) if isinstance(source, Path) else "its text; load it with Program.from_file"
+    weights = _read(source, origin) if isinstance(source, Path) else source
+    for name, buffer in named.items():
+        if name not in weights:
+            raise ProgramError(f"{origin}: the weight {name!r} is not in {where}")
+        if (weights[name].shape, weights[name].dtype) != (buffer.shape, buffer.dtype):
+            found = f"{weights[name].dtype} {weights[name].shape}"
+            raise ProgramError(f"{origin}: the weight {name!r} must be {buffer}, and is {found} in {where}")
+    return weights
+
+
+def check_resources(module: ir.Module, printed: str, origin: str) -> None:
+    """MLIR parses a resource whose data was elided, and fails only in LLVM. The bindings cannot ask for the data."""
+    if "dense_resource<" not in printed:
+        return
+    stored = set(_STORED_RESOURCE.findall(printed.rpartition("{-#")[2]))
+    for op in walk(module):
+        if op.name == "arith.constant" and (value := str(op.attributes["value"])).startswith("dense_resource<"):
+            name = value.removeprefix("dense_resource<").rpartition("> : ")[0]
+            if name not in stored:
+                raise ProgramError(
+                    f"{place(op.location, origin)}: the weights of {name} were removed (elided) from this text; "
+                    "print it with its resources, or import the model itself with mlir-rl import"
+                )
+
+
+def _read(path: Path, origin: str) -> Weights:
+    try:
+        with path.open("rb") as file:
+            weights = dict(np.lib.npyio.NpzFile(file))
+    except OSError as error:
+        raise ProgramError(f"{origin}: its weights are missing: {path}: {error.strerror}") from None
+    except (EOFError, ValueError, zipfile.BadZipFile):
+        raise ProgramError(f"{path}: it is damaged, or no file of weights") from None
+    if (version := int(weights.pop(_VERSION_KEY, FORMAT_VERSION))) > FORMAT_VERSION:
+        cause = f"it is in format {version}, and this release reads up to {FORMAT_VERSION}; upgrade mlir-rl"
+        raise ProgramError(f"{path}: {cause}")
+    return weights
