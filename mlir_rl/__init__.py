@@ -8,17 +8,23 @@ from mlir_rl.errors import MlirRLError
 
 if TYPE_CHECKING:
     from mlir_rl.compiler.kernel import compile
+    from mlir_rl.importers.einsum import from_einsum
+    from mlir_rl.importers.pytorch.exporting import from_torch
+    from mlir_rl.importers.stablehlo.programs import from_stablehlo
     from mlir_rl.ir.program import Program
     from mlir_rl.schedule.schedule import Schedule
     from mlir_rl.tuning.optimize import optimize
 
-__all__ = ["MlirRLError", "Program", "Schedule", "compile", "optimize"]
+__all__ = ["MlirRLError", "Program", "Schedule", "compile", "from_einsum", "from_stablehlo", "from_torch", "optimize"]
 
 # Loaded on first use, since MLIR takes half a second to import.
 _MODULES = {
     "Program": "ir.program",
     "Schedule": "schedule.schedule",
     "compile": "compiler.kernel",
+    "from_einsum": "importers.einsum",
+    "from_stablehlo": "importers.stablehlo.programs",
+    "from_torch": "importers.pytorch.exporting",
     "optimize": "tuning.optimize",
 }
 

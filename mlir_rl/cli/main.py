@@ -5,10 +5,10 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from mlir_rl.cli import inspect, optimize, record, run
+from mlir_rl.cli import import_, inspect, optimize, record, run, split
 from mlir_rl.cli.output import exit_on_bad_input
 
-_COMMANDS = {"inspect": inspect, "run": run, "optimize": optimize, "record": record}
+_COMMANDS = {"inspect": inspect, "run": run, "optimize": optimize, "record": record, "import": import_, "split": split}
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

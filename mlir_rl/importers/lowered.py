@@ -1,0 +1,18 @@
+"""What an importer's process hands back. This module loads no MLIR."""
+
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+_DIALECTS = ("affine", "arith", "bufferization", "cf", "complex", "func", "linalg", "math", "memref", "scf", "tensor")
+
+
+class Lowered(NamedTuple):
+    code: str
+    """A linalg module with a `@main`."""
+    weights: dict[str, NDArray[Any]]
+    """The values of its last arguments, in order."""
+
+
+def is_lowered(op_name: str) -> bool:
+    return op_name == "builtin.module" or op_name.partition(".")[0] in _DIALECTS

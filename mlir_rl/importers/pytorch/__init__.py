@@ -1,0 +1,1 @@
+"""PyTorch modules and `torch.export` files, through torch-mlir."""
