@@ -1,0 +1,101 @@
+"""Import and optimize whole networks and einsum trees, each from an empty cache, and time them beside PyTorch."""
+
+import argparse
+import ctypes
+import math
+import os
+import re
+import sys
+import tempfile
+import timeit
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+import mlir_rl
+from benchmarks.torch_networks import NETWORKS
+from mlir_rl.benchmarks.primitives import EINSUM_TREES, einsum_tree
+from mlir_rl.cli.output import duration, print_table
+from mlir_rl.importers.einsum import Tree, parse_einsum
+from mlir_rl.machine import usable_cores
+from mlir_rl.measure.leases import pin
+
+ROUNDS, CALLS = 12, 3
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
+
+
+class Case(NamedTuple):
+    program: mlir_rl.Program
+    eager: Callable[..., Tensor]
+    inputs: list[Tensor]
+
+
+def network_case(make: Callable[[], torch.nn.Module]) -> Case:
+    module, example = make().eval(), torch.randn(NETWORKS[make])
+    return Case(mlir_rl.from_torch(module, example), module, [example])
+
+
+def tree_case(expression: str, sizes: tuple[int, ...]) -> Case:
+    tree, program = parse_einsum(expression), einsum_tree(expression, sizes)
+
+    def evaluate(node: Tree, leaves: tuple[Tensor, ...]) -> Tensor:
+        if not node.children:
+            return leaves[node.argument]
+        operands = [part for child in node.children for part in (evaluate(child, leaves), list(child.dims))]
+        return torch.einsum(*operands, list(node.dims))
+
+    # PyTorch may leave intermediates in any layout that it likes, but the result is row-major, as ours is.
+    inputs = [torch.randn(buffer.shape) for buffer in program.signature.arguments]
+    return Case(program, lambda *leaves: evaluate(tree, leaves).contiguous(), inputs)
+
+
+def cases() -> Iterator[tuple[str, Callable[[], Case]]]:
+    yield from ((make.__name__, partial(network_case, make)) for make in NETWORKS)
+    yield from ((f"einsum_tree_{number}", partial(tree_case, *tree)) for number, tree in enumerate(EINSUM_TREES))
+
+
+def compare(case: Case, budget: float) -> tuple[float, ...]:
+    """The least seconds a call, for our kernel, eager PyTorch and `torch.compile`."""
+    with tempfile.TemporaryDirectory() as os.environ["MLIR_RL_CACHE_DIR"]:
+        result = mlir_rl.optimize(case.program, budget, progress=False)
+    print(result.schedule, file=sys.stderr)
+    functions = (result.kernel, case.eager, torch.compile(case.eager, dynamic=False))
+    calls, expected = [partial(function, *case.inputs) for function in functions], case.eager(*case.inputs)
+    for call in calls:
+        torch.testing.assert_close(call(), expected, rtol=1e-3, atol=1e-4 * float(expected.abs().max()))
+    times, cores = [math.inf] * len(calls), usable_cores()
+    pin(cores[:1])
+    for _ in range(ROUNDS):
+        times = [
+            min(least, *timeit.repeat(call, repeat=CALLS, number=1)) for least, call in zip(times, calls, strict=True)
+        ]
+    pin(cores)
+    return tuple(times)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--budget", type=float, default=600, help="seconds for each program")
+    parser.add_argument("--only", default="", metavar="REGEX", help="of the programs' names")
+    options = parser.parse_args()
+    # PyTorch allocates on each call, and should not pay for fresh pages each time.
+    for parameter, value in ((M_MMAP_MAX, 0), (M_TRIM_THRESHOLD, 2**31 - 1)):
+        ctypes.CDLL(None).mallopt(parameter, value)
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+    torch.set_num_threads(1)
+    torch.set_grad_enabled(False)
+    rows = []
+    for name, make in cases():
+        if re.search(options.only, name):
+            torch.manual_seed(0)
+            ours, *theirs = compare(make(), options.budget)
+            rows.append((name, duration(ours * 1e9), *(f"{each / ours:.2f}" for each in theirs)))
+            print(*rows[-1], file=sys.stderr)
+    print_table(("program", "our time", "eager / ours", "torch.compile / ours"), rows)
+
+
+if __name__ == "__main__":
+    main()

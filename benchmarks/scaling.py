@@ -1,0 +1,75 @@
+"""How long a network takes to load, and how loading and an episode grow with a program's length."""
+
+import argparse
+import timeit
+import tracemalloc
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from random import Random
+
+from mlir_rl.benchmarks import layers
+from mlir_rl.benchmarks.sources import select
+from mlir_rl.cli.output import print_table
+from mlir_rl.env.actions import make_menu
+from mlir_rl.env.observation import Observer
+from mlir_rl.ir.builder import Builder
+from mlir_rl.ir.program import Program
+from mlir_rl.machine import host
+from mlir_rl.registry import DEFAULT_ID, presets
+from mlir_rl.schedule.cursor import Cursor
+from mlir_rl.schedule.schedule import Plan
+
+
+def chain(length: int) -> str:
+    build = Builder(has_weights=True)
+    value = build.argument(64, 256)
+    for _ in range(length):
+        value = layers.relu(build, layers.linear(build, value, 256))
+    return build.text(value)
+
+
+def episodes(program: Program, count: int) -> None:
+    """Random, with every observation, and unmeasured."""
+    preset, random = presets()[DEFAULT_ID], Random(0)
+    menu = make_menu(preset["actions"], preset["sizes"], preset["max_loops"], preset["max_operands"], 1)
+    for _ in range(count):
+        observer, cursor = Observer(menu, host()), Cursor(Plan.of(program), menu)
+        while not cursor.done:
+            observer.observe(cursor)
+            cursor.choose(random.choice(cursor.choice.options))
+
+
+def seconds(work: Callable[[], object]) -> float:
+    return min(timeit.repeat(work, "import gc; gc.enable()", repeat=3, number=1))
+
+
+def peak_bytes(work: Callable[[], object]) -> int:
+    tracemalloc.start()
+    work()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("files", type=Path, nargs="*", help="more programs to time the loading of")
+    parser.add_argument("--layers", type=int, default=50, help="of the shorter program, with four ops each")
+    options = parser.parse_args()
+    loads = {b.name: partial(Program.from_text, str(b.source)) for b in select("models", "eval")}
+    loads |= {file.name: partial(Program.from_file, file) for file in options.files}
+    print_table(("program", "loads in (s)"), [(name, f"{seconds(load):.2f}") for name, load in loads.items()])
+    figures = []
+    for length, count in ((options.layers, 10), (10 * options.layers, 1)):
+        text = chain(length)
+        load, program = partial(Program.from_text, text), Program.from_text(text)
+        memory = peak_bytes(lambda: episodes(load(), 1))  # noqa: B023
+        figures.append((seconds(load), seconds(partial(episodes, program, count)) / count, memory / 1e6))
+    titles = ("loading (s)", "an episode (s)", "Python's peak memory (MB)")
+    rows = [(t, f"{a:.3g}", f"{b:.3g}", f"{b / a:.1f}") for t, a, b in zip(titles, *figures, strict=True)]
+    print_table(("", f"{4 * options.layers} ops", f"{40 * options.layers} ops", "ratio"), rows)
+
+
+if __name__ == "__main__":
+    main()
