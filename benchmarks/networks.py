@@ -18,10 +18,11 @@ from torch import Tensor
 import mlir_rl
 from benchmarks.torch_networks import NETWORKS
 from mlir_rl.benchmarks.primitives import EINSUM_TREES, einsum_tree
-from mlir_rl.cli.output import duration, print_table
+from mlir_rl.cli.output import print_table
 from mlir_rl.importers.einsum import Tree, parse_einsum
 from mlir_rl.machine import usable_cores
 from mlir_rl.measure.leases import pin
+from mlir_rl.units import duration
 
 ROUNDS, CALLS = 12, 3
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4

@@ -6,7 +6,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from mlir_rl.cli.output import duration
+from mlir_rl.units import duration
 
 OURS = "mlir-rl"
 PEERS = ("PyTorch", "oneDNN", "IREE", "TVM")

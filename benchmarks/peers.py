@@ -3,13 +3,11 @@
 import argparse
 import importlib.util
 import json
-import math
 import os
 import re
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
@@ -21,16 +19,16 @@ import numpy as np
 import mlir_rl
 from benchmarks.peer_report import OURS, write_report
 from mlir_rl.baselines import benchdnn
-from mlir_rl.baselines.contender import Case, Contender, ContenderError
+from mlir_rl.baselines.contender import TURN_SECONDS, Case, Contender, ContenderError, Turn, least_in_turns
 from mlir_rl.baselines.problem import Problem, recognize
 from mlir_rl.benchmarks.benchmark import Benchmark
 from mlir_rl.benchmarks.kernel_list import AGAINST_TVM, kernel_list
+from mlir_rl.ir.bindings import fresh_context, parse, run_passes
 from mlir_rl.machine import host
 
-ROUNDS, TURN_SECONDS = 15, 0.03  # many short turns, so that a noisy second hurts every contender alike
+ROUNDS = 15
 MODULES = {OURS: "ours", "PyTorch": "pytorch", "IREE": "iree_cpu", "TVM": "metaschedule"}
 OPTIONAL = {"IREE": "iree", "TVM": "tvm"}
-Turn = Callable[[], dict[str, float]]
 
 
 def onednn_turn(binary: str, driver: str, shape: str, threads: int) -> dict[str, float]:
@@ -39,6 +37,14 @@ def onednn_turn(binary: str, driver: str, shape: str, threads: int) -> dict[str,
     row = benchdnn.perf_row(output)
     # The least time is 0 for a call that is shorter than a tick of benchdnn's clock.
     return {row["impl"]: (benchdnn.milliseconds(row, "min_time") or benchdnn.milliseconds(row, "avg_time")) * 1e6}
+
+
+def generalized(code: str) -> str:
+    """IREE's MLIR no longer has `linalg.add`."""
+    with fresh_context():
+        module = parse(code, "the kernel")
+        run_passes(module, "linalg-generalize-named-ops")
+        return str(module)
 
 
 def compare(benchmark: Benchmark, contenders: dict[str, Contender], options: argparse.Namespace) -> dict[str, Any]:
@@ -53,7 +59,8 @@ def compare(benchmark: Benchmark, contenders: dict[str, Contender], options: arg
     for name, contender in contenders.items():
         try:
             if name != "TVM" or benchmark.name in AGAINST_TVM:
-                contender.prepare(replace(case, tuning_seconds=options.budget * options.tvm_factor))
+                code = generalized(case.code) if name == "IREE" and program.family == "elementwise" else case.code
+                contender.prepare(replace(case, code=code, tuning_seconds=options.budget * options.tvm_factor))
                 turns[name] = partial(contender.time, TURN_SECONDS)
         except ContenderError as error:
             missing[name] = str(error)
@@ -62,11 +69,7 @@ def compare(benchmark: Benchmark, contenders: dict[str, Contender], options: arg
     elif derived := benchdnn.derive_benchdnn_problem(program):
         turns["oneDNN"] = partial(onednn_turn, options.benchdnn, *derived, threads)
 
-    times: dict[str, dict[str, float]] = {name: {} for name in turns}
-    for _ in range(ROUNDS):
-        for name, turn in turns.items():
-            for label, time_ns in turn().items():
-                times[name][label] = min(time_ns, times[name].get(label, math.inf))
+    times = least_in_turns(turns, ROUNDS)
     facts = {"name": benchmark.name, "family": program.family, "flops": program.flops, "schedule": case.schedule}
     return facts | {"tried": result.measurements, "times_ns": times, "missing": missing}
 

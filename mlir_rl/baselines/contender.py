@@ -3,13 +3,14 @@
 A system is a module with `prepare(case)`, which gives a `Runner` for each way in which it can run the case.
 """
 
+import math
 import os
 import signal
 import socket
 import subprocess
 import sys
 import timeit
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from importlib import import_module
 from multiprocessing.connection import Connection
@@ -22,6 +23,7 @@ from mlir_rl.baselines.problem import Problem
 from mlir_rl.machine import usable_cores
 from mlir_rl.measure.leases import pin
 
+TURN_SECONDS = 0.03
 _BATCH_SECONDS = 2e-4
 _ENVIRONMENT = {
     # A system that allocates its result on each call should not pay for fresh pages each time.
@@ -41,6 +43,8 @@ class Case:
     threads: int
     schedule: str = ""
     tuning_seconds: float = 0
+    compiled: bool = True
+    """Whether PyTorch also tries `torch.compile`, which takes seconds and a C++ compiler."""
 
 
 class Runner(NamedTuple):
@@ -92,6 +96,19 @@ class Contender:
         if isinstance(answer, ContenderError):
             raise answer
         return answer
+
+
+Turn = Callable[[], dict[str, float]]
+
+
+def least_in_turns(turns: Mapping[str, Turn], rounds: int) -> dict[str, dict[str, float]]:
+    """Many short turns, so that a noisy second hurts every contender alike."""
+    times: dict[str, dict[str, float]] = {name: {} for name in turns}
+    for _ in range(rounds):
+        for name, turn in turns.items():
+            for label, time_ns in turn().items():
+                times[name][label] = min(time_ns, times[name].get(label, math.inf))
+    return times
 
 
 def serve() -> None:

@@ -25,14 +25,16 @@ _PLAIN: dict[str, Callable[..., Tensor]] = {
 def prepare(case: Case) -> dict[str, Runner]:
     torch.set_num_threads(case.threads)
     torch.set_grad_enabled(False)
-    torch.compiler.reset()
     problem, tensors = case.problem, [torch.tensor(each) for each in case.inputs]
     function = _function(problem)
     if problem.layout == "nhwc":
         tensors[0] = tensors[0].permute(0, 3, 1, 2)
     if problem.kind.endswith("conv"):
         tensors[1] = _weights(problem, tensors[1])
-    runners = {"eager": function, "torch.compile": torch.compile(function, dynamic=False)}
+    runners = {"eager": function}
+    if case.compiled:
+        torch.compiler.reset()
+        runners["torch.compile"] = torch.compile(function, dynamic=False)
     return {
         name: Runner(partial(each, *tensors), _channels_last if problem.layout == "nhwc" else Tensor.numpy)
         for name, each in runners.items()
