@@ -15,8 +15,7 @@ import gymnasium as gym
 import numpy as np
 import torch
 
-from mlir_rl.agent import checkpoint
-from mlir_rl.agent.policy import Policy
+from mlir_rl.agent.agent import load_agent
 from mlir_rl.agent.rollout import walk
 from mlir_rl.benchmarks.roots import record
 from mlir_rl.cli.output import print_table
@@ -54,9 +53,7 @@ def steps_per_second(seconds: float = 5) -> float:
 
 def policy_episodes_per_second(path: Path, episodes: int = 200) -> float:
     with closing(gym.make(ID, split="validation", cache=False)) as wrapped:
-        env, saved = cast(MlirRLEnv, wrapped.unwrapped), checkpoint.load(path)
-        policy = Policy(env.observer.shapes, len(env.table), saved["hidden"])
-        policy.load_state_dict(saved["policy"])
+        env, policy = cast(MlirRLEnv, wrapped.unwrapped), load_agent(path).policy
         record(env.benchmarks, env.meter)
         random, checked, start = torch.Generator().manual_seed(0), 0, time.perf_counter()
         for number in range(episodes):

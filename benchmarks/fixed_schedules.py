@@ -6,11 +6,12 @@ from itertools import product
 
 from mlir_rl.benchmarks.benchmark import Benchmark
 from mlir_rl.benchmarks.sources import select
-from mlir_rl.cli.output import print_table, times
+from mlir_rl.cli.output import print_table
 from mlir_rl.errors import ScheduleError
 from mlir_rl.evaluation.scores import geomean, score
 from mlir_rl.measure.meter import Meter
 from mlir_rl.schedule.schedule import Plan, Schedule
+from mlir_rl.units import times
 
 REGISTER_TILES = ((16, 1), (16, 8), (32, 4), (32, 8), (64, 1), (64, 4), (64, 6))
 LOOP_PAIRS = {

@@ -11,12 +11,11 @@ from random import Random
 from mlir_rl.benchmarks import layers
 from mlir_rl.benchmarks.sources import select
 from mlir_rl.cli.output import print_table
-from mlir_rl.env.actions import make_menu
+from mlir_rl.env.actions import default_menu
 from mlir_rl.env.observation import Observer
 from mlir_rl.ir.builder import Builder
 from mlir_rl.ir.program import Program
 from mlir_rl.machine import host
-from mlir_rl.registry import DEFAULT_ID, presets
 from mlir_rl.schedule.cursor import Cursor
 from mlir_rl.schedule.schedule import Plan
 
@@ -31,8 +30,7 @@ def chain(length: int) -> str:
 
 def episodes(program: Program, count: int) -> None:
     """Random, with every observation, and unmeasured."""
-    preset, random = presets()[DEFAULT_ID], Random(0)
-    menu = make_menu(preset["actions"], preset["sizes"], preset["max_loops"], preset["max_operands"], 1)
+    menu, random = default_menu(), Random(0)
     for _ in range(count):
         observer, cursor = Observer(menu, host()), Cursor(Plan.of(program), menu)
         while not cursor.done:

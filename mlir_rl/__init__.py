@@ -12,13 +12,25 @@ if TYPE_CHECKING:
     from mlir_rl.importers.pytorch.exporting import from_torch
     from mlir_rl.importers.stablehlo.programs import from_stablehlo
     from mlir_rl.ir.program import Program
+    from mlir_rl.schedule.custom import Action
     from mlir_rl.schedule.schedule import Schedule
     from mlir_rl.tuning.optimize import optimize
 
-__all__ = ["MlirRLError", "Program", "Schedule", "compile", "from_einsum", "from_stablehlo", "from_torch", "optimize"]
+__all__ = [
+    "Action",
+    "MlirRLError",
+    "Program",
+    "Schedule",
+    "compile",
+    "from_einsum",
+    "from_stablehlo",
+    "from_torch",
+    "optimize",
+]
 
 # Loaded on first use, since MLIR takes half a second to import.
 _MODULES = {
+    "Action": "schedule.custom",
     "Program": "ir.program",
     "Schedule": "schedule.schedule",
     "compile": "compiler.kernel",

@@ -1,10 +1,13 @@
 """Reading users' files, and writing ours without ever leaving half of one."""
 
+import json
 import os
 import uuid
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from mlir_rl.errors import MlirRLError
 
@@ -21,6 +24,24 @@ def read_text(path: AnyPath) -> str:
         raise MlirRLError(f"{path}: {error.strerror}") from None
     except UnicodeDecodeError as error:
         raise MlirRLError(f"{path}: not UTF-8 text (byte {error.start}); save it as UTF-8") from None
+
+
+def read_json(path: AnyPath, parse_int: Callable[[str], Any] = int) -> Any:
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        for name, count in Counter(name for name, _ in pairs).most_common(1):
+            if count > 1:
+                raise MlirRLError(f"{path}: {name!r} is listed {count} times")
+        return dict(pairs)
+
+    text = read_text(path)
+    try:
+        return json.loads(text, object_pairs_hook=without_repeats, parse_int=parse_int)
+    except json.JSONDecodeError as error:
+        raise MlirRLError(f"{path}:{error.lineno}:{error.colno}: not valid JSON: {error.msg}") from None
+    except ValueError:
+        raise MlirRLError(f"{path}: it holds a number that is too long") from None
+    except RecursionError:
+        raise MlirRLError(f"{path}: it nests too deeply") from None
 
 
 @contextmanager

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+from mlir_rl.errors import MlirRLError
+
 _TYPICAL_CACHES = {1: 32 << 10, 2: 1 << 20, 3: 16 << 20}
 _MODEL_FIELDS = ("model name", "model", "stepping", "CPU implementer", "CPU part")
 
@@ -28,7 +30,9 @@ class Machine:
 def host() -> Machine:
     info = _cpuinfo()
     flags = info.get("flags", "").split()
-    if "avx512f" in flags:
+    if avx2_only() and "avx2" not in flags:
+        raise MlirRLError("MLIR_RL_ISA is avx2, and this CPU does not have it")
+    if "avx512f" in flags and not avx2_only():
         vector_bytes, registers = 64, 32
     elif "avx2" in flags:
         vector_bytes, registers = 32, 16
@@ -37,6 +41,15 @@ def host() -> Machine:
     name = " ".join(info[field] for field in _MODEL_FIELDS if field in info) or platform.machine()
     caches = _TYPICAL_CACHES | _cache_sizes()
     return Machine(name, vector_bytes, registers, (caches[1], caches[2], caches[3]))
+
+
+@cache
+def avx2_only() -> bool:
+    """Whether the user asks for code that runs on x86-64 CPUs without AVX-512."""
+    isa = os.environ.get("MLIR_RL_ISA", "").strip().lower() or "native"
+    if isa not in ("native", "avx2"):
+        raise MlirRLError(f"MLIR_RL_ISA must be native or avx2, not {isa!r}")
+    return isa == "avx2"
 
 
 def usable_cores() -> list[int]:

@@ -9,6 +9,8 @@ import yaml
 from mlir_rl.files import packaged
 
 DEFAULT_ID = "MlirRL-v0"
+ENTRY_POINT = "entry_point"
+"""The one key that is no keyword argument. It names a subclass of the environment."""
 
 
 @cache
@@ -18,6 +20,8 @@ def presets() -> dict[str, dict[str, Any]]:
 
 
 def register() -> None:
-    for id_, kwargs in presets().items():
+    for id_, preset in presets().items():
+        kwargs = dict(preset)
+        entry_point = kwargs.pop(ENTRY_POINT, "mlir_rl.env.environment:MlirRLEnv")
         # Rewards are measured, so equal seeds give equal observations but not equal rewards.
-        gymnasium.register(id_, "mlir_rl.env.environment:MlirRLEnv", nondeterministic=True, kwargs=kwargs)
+        gymnasium.register(id_, entry_point, nondeterministic=True, kwargs=kwargs)

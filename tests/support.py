@@ -9,14 +9,14 @@ import pytest
 import torch
 
 from mlir_rl.cli.main import main
-from mlir_rl.env.actions import make_menu
+from mlir_rl.env.actions import default_menu
 from mlir_rl.ir.program import Program
-from mlir_rl.registry import DEFAULT_ID, presets
 from mlir_rl.schedule.cursor import Cursor
 from mlir_rl.schedule.schedule import Plan
 
 FIXTURES = Path(__file__).parent / "fixtures"
 FORMATS = FIXTURES / "formats"
+POLICY = FORMATS / "policy-v1.pt"
 
 
 def _conv(image, weights, **options):
@@ -58,8 +58,7 @@ def hazard(name):
 
 
 def menu(threads=1):
-    preset = presets()[DEFAULT_ID]
-    return make_menu(preset["actions"], preset["sizes"], preset["max_loops"], preset["max_operands"], threads)
+    return default_menu(threads)
 
 
 def random_plan(program, seed, threads=1):

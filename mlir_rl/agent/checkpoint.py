@@ -10,11 +10,18 @@ import torch
 
 from mlir_rl.env.observation import FEATURE_VERSION
 from mlir_rl.errors import MlirRLError
-from mlir_rl.files import replacing
+from mlir_rl.files import AnyPath, replacing
 from mlir_rl.schedule.transformation import Menu
 
 FORMAT_VERSION = 1
 FILE_NAME = "checkpoint.pt"
+POLICY_FILE_NAME = "policy.pt"
+"""A checkpoint with the networks alone."""
+
+
+def locate(policy: AnyPath) -> Path:
+    """A file, or a run's folder."""
+    return Path(policy) / FILE_NAME if os.path.isdir(policy) else Path(policy)
 
 
 def spaces_of(menu: Menu) -> dict[str, Any]:
@@ -49,10 +56,12 @@ def load(path: Path) -> dict[str, Any]:
     if contents["format"] > FORMAT_VERSION:
         cause = f"it is in format {contents['format']}, and this release reads up to {FORMAT_VERSION}; upgrade mlir-rl"
         raise MlirRLError(f"{path}: {cause}")
+    if not isinstance(contents.get("spaces"), dict):
+        raise MlirRLError(f"{path}: it is damaged, or no mlir-rl checkpoint")
     return contents
 
 
 def check_spaces(path: Path, contents: dict[str, Any], menu: Menu) -> None:
     for key, wanted in spaces_of(menu).items():
-        if contents["spaces"][key] != wanted:
-            raise MlirRLError(f"{path}: it was trained with {key}={contents['spaces'][key]}, not {wanted}")
+        if (found := contents["spaces"].get(key)) != wanted:
+            raise MlirRLError(f"{path}: it is for other spaces: it was trained with {key}={found}, not {wanted}")

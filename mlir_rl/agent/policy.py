@@ -18,16 +18,18 @@ def _mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
 
 
 class _Pointer(nn.Module):
-    """Scores each of a set of rows, given the context."""
+    """Scores the legal ones among a set of rows, given the context."""
 
-    def __init__(self, columns: int, hidden: int) -> None:
+    def __init__(self, row: nn.Module, hidden: int) -> None:
         super().__init__()
-        self.row, self.context = nn.Linear(columns, hidden), nn.Linear(hidden, 2 * hidden)
+        self.row, self.context = row, nn.Linear(hidden, 2 * hidden)
         self.score = nn.Sequential(nn.SiLU(), nn.Linear(hidden, 1))
 
-    def forward(self, rows: Tensor, context: Tensor) -> Tensor:
-        gain, shift = self.context(context).unsqueeze(1).chunk(2, -1)
-        return self.score(self.row(rows) * (1 + gain) + shift).squeeze(-1)
+    def forward(self, rows: Tensor, context: Tensor, legal: Tensor) -> Tensor:
+        owners, places = legal.nonzero(as_tuple=True)
+        gain, shift = self.context(context).index_select(0, owners).chunk(2, -1)
+        scores = self.score(self.row(rows[owners, places]) * (1 + gain) + shift).squeeze(-1)
+        return torch.full(legal.shape, _ILLEGAL_LOGIT).index_put((owners, places), scores)
 
 
 class Policy(nn.Module):
@@ -37,19 +39,19 @@ class Policy(nn.Module):
         super().__init__()
         self.shapes = {key: list(shape) for key, shape in shapes.items()}
         self.actions, self.hidden = actions, hidden
-        transformations = actions - sum(shapes[key][0] for key in ("sizes", "loops", "operands"))
+        pointed = [shapes[key][0] for key in ("sizes", "loops", "operands")]
+        self._kinds = [actions - sum(pointed), *pointed]
         vector_columns = sum(shapes[key][0] for key in _VECTORS)
         self.loop_rows = _mlp(shapes["loops"][1], hidden, hidden)
         self.operand_rows = _mlp(shapes["operands"][1], hidden, hidden)
-        self.size_rows = nn.Sequential(nn.Linear(shapes["sizes"][1], hidden // 2), nn.SiLU())
         self.vectors = nn.Linear(vector_columns, hidden)
         self.context = nn.Sequential(
             nn.LayerNorm(5 * hidden), _mlp(5 * hidden, 2 * hidden, hidden), nn.LayerNorm(hidden)
         )
-        self.transformation = _mlp(hidden, hidden, transformations)
-        self.size = _Pointer(hidden // 2 + shapes["sizes"][1], hidden)
-        self.loop = _Pointer(hidden + shapes["loops"][1], hidden)
-        self.operand = _Pointer(hidden + shapes["operands"][1], hidden)
+        self.transformation = _mlp(hidden, hidden, self._kinds[0])
+        self.size = _Pointer(_mlp(sum(shapes["sizes"]), hidden, hidden), hidden)
+        self.loop = _Pointer(nn.Linear(hidden + shapes["loops"][1], hidden), hidden)
+        self.operand = _Pointer(nn.Linear(hidden + shapes["operands"][1], hidden), hidden)
         self.value = _mlp(hidden, hidden, 1)
 
     def forward(self, observation: Mapping[str, Tensor], mask: Tensor) -> tuple[Tensor, Tensor]:
@@ -64,13 +66,16 @@ class Policy(nn.Module):
             self.vectors(torch.cat([observation[key] for key in _VECTORS], -1)),
         ]
         context = self.context(torch.cat(summaries, -1))
+        # Neighbouring sizes have nearly the same features, so each also says which it is.
+        identities = torch.eye(raw_sizes.shape[1]).expand(len(mask), -1, -1)
+        legal = torch.split(mask, self._kinds, -1)
         logits = [
-            self.transformation(context),
-            self.size(torch.cat([self.size_rows(raw_sizes), raw_sizes], -1), context),
-            self.loop(torch.cat([loops, raw_loops], -1), context),
-            self.operand(torch.cat([operands, raw_operands], -1), context),
+            self.transformation(context).masked_fill(~legal[0], _ILLEGAL_LOGIT),
+            self.size(torch.cat([raw_sizes, identities], -1), context, legal[1]),
+            self.loop(torch.cat([loops, raw_loops], -1), context, legal[2]),
+            self.operand(torch.cat([operands, raw_operands], -1), context, legal[3]),
         ]
-        return torch.cat(logits, -1).masked_fill(~mask, _ILLEGAL_LOGIT), self.value(context).squeeze(-1)
+        return torch.cat(logits, -1), self.value(context).squeeze(-1)
 
 
 def stacked(observations: Sequence[Observation]) -> dict[str, Tensor]:

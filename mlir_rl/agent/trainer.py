@@ -12,8 +12,9 @@ from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
 from mlir_rl.agent import checkpoint, ppo
-from mlir_rl.agent.policy import Policy
+from mlir_rl.agent.agent import Agent, load_agent
 from mlir_rl.agent.rollout import Episode, walk
+from mlir_rl.agent.teacher import Teacher, TeacherConfig
 from mlir_rl.benchmarks.benchmark import Benchmark
 from mlir_rl.env.environment import MlirRLEnv
 from mlir_rl.env.rewards import episode_return
@@ -25,36 +26,52 @@ _Measured = list[tuple[int, Future[Measurement]]]
 
 
 class Trainer:
-    def __init__(self, env: MlirRLEnv, config: ppo.PPOConfig, seed: int, folder: Path) -> None:
+    def __init__(
+        self,
+        env: MlirRLEnv,
+        config: ppo.PPOConfig,
+        seed: int,
+        folder: Path,
+        teaching: TeacherConfig | None = None,
+        init: str | None = None,
+    ) -> None:
         config.check()
         self.env, self.config, self.folder = env, config, folder
         self.checkpoint_path = folder / checkpoint.FILE_NAME
         torch.set_num_threads(1)  # the cores are for measuring
         torch.manual_seed(seed)
-        self.policy = Policy(env.observer.shapes, len(env.table), config.hidden)
+        self.agent = load_agent(init, env.menu) if init else Agent.untrained(env.menu, config.hidden)
+        self.policy = self.agent.policy
+        self.teacher = Teacher(self.agent, env.benchmarks, env.meter, teaching or TeacherConfig(), seed)
         self.optimizer = torch.optim.Adam(self.policy.parameters(), config.lr, eps=1e-5)
         self.random = torch.Generator().manual_seed(seed)
         self.episodes = 0
         self.statuses: Counter[str] = Counter()
         self.curve: list[tuple[int, float]] = []
-        """Episodes so far, and the mean return of the last batch."""
+        """Schedules tried so far, and the policy's mean return on the last batch."""
+
+    @property
+    def tried(self) -> int:
+        return self.teacher.measurements + self.episodes
 
     def resume(self) -> None:
         path = self.checkpoint_path
         saved = checkpoint.load(path)
         checkpoint.check_spaces(path, saved, self.env.menu)
-        if saved["hidden"] != self.config.hidden:
-            raise MlirRLError(f"{path}: it was trained with agent.hidden={saved['hidden']}, not {self.config.hidden}")
-        self.policy.load_state_dict(saved["policy"])
+        if saved["hidden"] != self.policy.hidden:
+            raise MlirRLError(f"{path}: it was trained with agent.hidden={saved['hidden']}, not {self.policy.hidden}")
+        if "optimizer" not in saved:
+            raise MlirRLError(f"{path}: it holds a policy alone; start a new run from it with init=PATH")
+        self.agent.load(saved)
+        self.teacher.load_state_dict(saved["teacher"])
         self.optimizer.load_state_dict(saved["optimizer"])
         self.random.set_state(saved["random"])
         self.episodes, self.statuses, self.curve = saved["episodes"], Counter(saved["statuses"]), saved["curve"]
 
     def save(self) -> None:
-        contents = {
-            "spaces": checkpoint.spaces_of(self.env.menu),
-            "hidden": self.config.hidden,
-            "policy": self.policy.state_dict(),
+        contents = self.agent.contents() | {
+            "environment": self.env.arguments,
+            "teacher": self.teacher.state_dict(),
             "optimizer": self.optimizer.state_dict(),
             "random": self.random.get_state(),
             "episodes": self.episodes,
@@ -64,22 +81,39 @@ class Trainer:
         checkpoint.save(self.checkpoint_path, contents)
 
     def train(self, episodes: int) -> None:
-        """Go on until `episodes` have been played in all, with a checkpoint after every update."""
+        """Finish the teacher's searches, then go on until `episodes` have been played in all."""
         self.save()
-        with (
-            SummaryWriter(self.folder / "tensorboard", purge_step=self.episodes + 1) as board,
-            tqdm(total=episodes, initial=self.episodes, desc="Training", unit="episode", smoothing=0.1) as bar,
-        ):
+        with SummaryWriter(self.folder / "tensorboard", purge_step=self.tried + 1) as board:
+            if not self.teacher.done:
+                self._teach(board)
+            if self.episodes < episodes:
+                self._reinforce(episodes, board)
+        checkpoint.save(self.folder / checkpoint.POLICY_FILE_NAME, self.agent.contents())
+
+    def _teach(self, board: SummaryWriter) -> None:
+        teacher = self.teacher
+        with tqdm(total=teacher.config.programs, initial=len(teacher.studied), desc="Teaching", unit="program") as bar:
+            for metrics in teacher.rounds():
+                bar.update(len(teacher.studied) - bar.n)
+                self._record(metrics, board, bar)
+        self.save()
+
+    def _reinforce(self, episodes: int, board: SummaryWriter) -> None:
+        with tqdm(total=episodes, initial=self.episodes, desc="Training", unit="episode", smoothing=0.1) as bar:
             while self.episodes < episodes:
                 played, metrics = self._play(self._draw(episodes - self.episodes), bar)
                 progress = self.episodes / episodes
                 metrics |= ppo.update(self.policy, self.optimizer, played, self.config, progress, self.random)
                 self.episodes += len(played)
-                self.curve.append((self.episodes, metrics["charts/episodic_return"]))
-                self.save()
-                for name, value in metrics.items():
-                    board.add_scalar(name, value, self.episodes)
-                bar.set_postfix(log_speedup=f"{self.curve[-1][1]:.2f}", refresh=False)
+                self._record(metrics, board, bar)
+
+    def _record(self, metrics: dict[str, float], board: SummaryWriter, bar: "tqdm[Never]") -> None:
+        if (earned := metrics.get("charts/episodic_return")) is not None:
+            self.curve.append((self.tried, earned))
+            bar.set_postfix(log_speedup=f"{earned:.2f}", refresh=False)
+        self.save()
+        for name, value in metrics.items():
+            board.add_scalar(name, value, self.tried)
 
     def _draw(self, most: int) -> list[Benchmark]:
         """The benchmark of each episode in a batch."""

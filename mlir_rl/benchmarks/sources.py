@@ -8,6 +8,7 @@ from pathlib import Path
 
 from mlir_rl.benchmarks.benchmark import Benchmark, SuppliedTime
 from mlir_rl.benchmarks.block_suite import block_suite
+from mlir_rl.benchmarks.mixed_suite import mixed_suite
 from mlir_rl.benchmarks.model_suite import model_suite
 from mlir_rl.benchmarks.operator_suite import operator_suite
 from mlir_rl.benchmarks.primitive_suite import primitive_suite
@@ -21,6 +22,7 @@ SUITES: dict[str, Callable[[], Splits]] = {
     "blocks": cache(block_suite),
     "models": cache(model_suite),
     "primitives": cache(primitive_suite),
+    "mixed": cache(mixed_suite),
 }
 
 

@@ -3,12 +3,11 @@
 import json
 import math
 import shlex
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
 from mlir_rl.errors import MlirRLError
-from mlir_rl.files import read_text
+from mlir_rl.files import read_json
 
 DEFAULT_NAME = "execution_times.json"
 LEAST_NANOSECONDS = 100
@@ -21,19 +20,7 @@ def record_command(folder: Path, json_file: Path) -> str:
 
 def read_entries(json_file: Path) -> dict[str, Any]:
     """The names, checked, with whatever stands beside them."""
-
-    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        for name, count in Counter(name for name, _ in pairs).most_common(1):
-            if count > 1:
-                raise MlirRLError(f"{json_file}: {name!r} is listed {count} times")
-        return dict(pairs)
-
-    try:
-        entries = json.loads(read_text(json_file), object_pairs_hook=without_repeats, parse_int=float)
-    except json.JSONDecodeError as error:
-        raise MlirRLError(f"{json_file}:{error.lineno}:{error.colno}: not valid JSON: {error.msg}") from None
-    except RecursionError:
-        raise MlirRLError(f"{json_file}: it nests too deeply to be a table of times") from None
+    entries = read_json(json_file, parse_int=float)
     if not isinstance(entries, dict) or not entries:
         raise MlirRLError(f'{json_file}: expected an object such as {{"name": 1500000}}, with at least one benchmark')
     for name in entries:

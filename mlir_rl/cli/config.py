@@ -1,13 +1,15 @@
 """Hydra's structured configs."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from hydra.core.config_store import ConfigStore
 from omegaconf import MISSING
 
 from mlir_rl.agent.ppo import PPOConfig
+from mlir_rl.agent.teacher import TeacherConfig
 from mlir_rl.measure.job import Limits
-from mlir_rl.registry import presets
+from mlir_rl.registry import ENTRY_POINT, presets
 
 
 @dataclass
@@ -21,6 +23,7 @@ class EnvConfig:
     max_loops: int = MISSING
     max_operands: int = MISSING
     feature_version: int = MISSING
+    order: list[Any] | None = None
     files: list[str] | None = None
     cache: bool = True
 
@@ -29,6 +32,8 @@ class EnvConfig:
 class TrainConfig:
     env: EnvConfig = MISSING
     agent: PPOConfig = field(default_factory=PPOConfig)
+    teacher: TeacherConfig = field(default_factory=TeacherConfig)
+    init: str | None = None
     limits: Limits = field(default_factory=Limits)
     seed: int = MISSING
     episodes: float = MISSING  # a float, so that 1e4 is accepted
@@ -44,4 +49,5 @@ def register_configs() -> None:
     store = ConfigStore.instance()
     store.store("train_schema", TrainConfig)
     for id_, kwargs in presets().items():
-        store.store(id_, EnvConfig(**kwargs), group="env")
+        # The trainer makes one decision at a time, whatever form an id's steps have.
+        store.store(id_, EnvConfig(**{key: kwargs[key] for key in kwargs.keys() - {ENTRY_POINT}}), group="env")

@@ -5,10 +5,19 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from mlir_rl.cli import import_, inspect, optimize, record, run, split
+from mlir_rl.cli import evaluate, import_, inspect, optimize, record, report, run, split
 from mlir_rl.cli.output import exit_on_bad_input
 
-_COMMANDS = {"inspect": inspect, "run": run, "optimize": optimize, "record": record, "import": import_, "split": split}
+_COMMANDS = {
+    "inspect": inspect,
+    "run": run,
+    "optimize": optimize,
+    "record": record,
+    "import": import_,
+    "split": split,
+    "evaluate": evaluate,
+    "report": report,
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

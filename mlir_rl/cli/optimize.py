@@ -2,30 +2,24 @@
 
 import argparse
 
-from mlir_rl.cli.output import (
-    add_kernel_arguments,
-    add_program_arguments,
-    count,
-    duration,
-    print_export,
-    print_json,
-    times,
-)
+from mlir_rl.cli.output import add_kernel_arguments, add_program_arguments, count, print_export, print_json
 from mlir_rl.compiler.export import export, prepare_folder
 from mlir_rl.ir.program import Program
 from mlir_rl.measure.meter import Meter
 from mlir_rl.schedule.schedule import Plan
 from mlir_rl.search.methods import METHODS
-from mlir_rl.tuning.optimize import DEFAULT_METHOD, optimize
+from mlir_rl.tuning.optimize import optimize
 from mlir_rl.tuning.peak import gibps, measure_peak
+from mlir_rl.units import duration, times
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_program_arguments(parser)
     add_kernel_arguments(parser)
-    parser.add_argument("--budget", type=float, default=30, metavar="SECONDS", help="default: 30")
+    parser.add_argument("--budget", type=float, default=30, metavar="SECONDS", help="default: 30; 0 for no search")
     parser.add_argument("--measurements", type=count, metavar="N", help="also stop after this many schedules")
-    parser.add_argument("--method", type=str.lower, choices=METHODS, default=DEFAULT_METHOD)
+    parser.add_argument("--method", type=str.lower, choices=METHODS, help="default: evolutionary; guided with --policy")
+    parser.add_argument("--policy", metavar="PATH", help="a checkpoint, or its run's folder, to guide the search")
     parser.add_argument("--seed", type=int, default=0)
 
 
@@ -33,9 +27,8 @@ def execute(options: argparse.Namespace) -> None:
     program, threads = Program.from_file(options.file, options.entry), options.threads
     if options.out:
         prepare_folder(options.out)
-    result = optimize(
-        program, options.budget, threads, method=options.method, measurements=options.measurements, seed=options.seed
-    )
+    settings = {key: getattr(options, key) for key in ("policy", "method", "measurements", "seed")}
+    result = optimize(program, options.budget, threads, **settings)
     no_script = export(Plan.of(program, result.schedule), threads, options.out) if options.out else None
     with Meter(workers=1) as meter:
         peak = measure_peak(program, threads, meter)

@@ -70,12 +70,3 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     for row in rows:
         table.add_row(*(Text(str(cell)) for cell in row))
     Console(width=_UNLIMITED_WIDTH).print(table)
-
-
-def duration(nanoseconds: float) -> str:
-    unit, size = next((pair for pair in (("s", 1e9), ("ms", 1e6), ("us", 1e3)) if nanoseconds >= pair[1]), ("ns", 1))
-    return f"{nanoseconds / size:.4g} {unit}"
-
-
-def times(ratio: float | None) -> str:
-    return "-" if ratio is None else f"{ratio:.2f}x"

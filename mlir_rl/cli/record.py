@@ -9,10 +9,11 @@ from mlir_rl.benchmarks.benchmark import Benchmark
 from mlir_rl.benchmarks.roots import record
 from mlir_rl.benchmarks.sources import from_folder, listed_file
 from mlir_rl.benchmarks.times_file import DEFAULT_NAME, read_entries
-from mlir_rl.cli.output import duration, print_json, print_table
+from mlir_rl.cli.output import print_json, print_table
 from mlir_rl.errors import MlirRLError
 from mlir_rl.files import write_text
 from mlir_rl.measure.meter import Meter
+from mlir_rl.units import duration
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -7,23 +7,18 @@ from mlir_rl.cli.output import (
     FAILED,
     add_kernel_arguments,
     add_program_arguments,
-    duration,
     print_export,
     print_json,
     print_table,
-    times,
 )
 from mlir_rl.compiler.export import export
-from mlir_rl.compiler.nests import Target
-from mlir_rl.compiler.pipeline import apply_schedule
+from mlir_rl.compiler.op_counts import op_count_diff
 from mlir_rl.env.rewards import speedup
 from mlir_rl.errors import ProgramError
-from mlir_rl.ir.bindings import fresh_context, parse
-from mlir_rl.ir.metrics import count_number_of_operations, get_diff_operation_count
 from mlir_rl.ir.program import Program
-from mlir_rl.machine import host
 from mlir_rl.measure.meter import Meter
 from mlir_rl.schedule.schedule import Plan, Schedule
+from mlir_rl.units import duration, times
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,7 +36,7 @@ def execute(options: argparse.Namespace) -> None:
             raise ProgramError(root.detail)
         if plan.schedule.steps:
             measurement = meter.submit(plan, options.threads, afresh=True).result()
-    diff = _op_count_diff(plan, options.threads) if measurement.status == "ok" else ()
+    diff = op_count_diff(plan, options.threads) if measurement.status == "ok" else ()
     ratio = speedup(measurement, root.time_ns)
     no_script = export(plan, options.threads, options.out) if options.out and measurement.status == "ok" else None
     if options.json:
@@ -69,13 +64,3 @@ def execute(options: argparse.Namespace) -> None:
         print(f"status: {measurement.status}\n{measurement.detail}")
     if measurement.status != "ok":
         sys.exit(FAILED)
-
-
-def _op_count_diff(plan: Plan, threads: int) -> tuple[tuple[str, int, str], ...]:
-    """From the program as written to the scheduled one, before it is lowered to LLVM."""
-    program = plan.state.program
-    with fresh_context():
-        before = after = count_number_of_operations(parse(program.code, program.origin))
-        if plan.schedule.steps:
-            after = count_number_of_operations(apply_schedule(plan.state, Target(host().vector_bytes, threads)).module)
-    return get_diff_operation_count(before.items(), after.items())

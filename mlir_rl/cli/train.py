@@ -16,12 +16,13 @@ from omegaconf.errors import OmegaConfBaseException
 from mlir_rl.agent.trainer import Trainer
 from mlir_rl.benchmarks.sources import select
 from mlir_rl.cli.config import TrainConfig, register_configs
-from mlir_rl.cli.output import exit_on_bad_input, print_table, times
+from mlir_rl.cli.output import exit_on_bad_input, print_table
 from mlir_rl.env.environment import MlirRLEnv
 from mlir_rl.errors import MlirRLError
 from mlir_rl.evaluation import summary as summaries
-from mlir_rl.evaluation.plots import plot_learning_curve
+from mlir_rl.evaluation.plots import learning_curves, save_png
 from mlir_rl.files import packaged
+from mlir_rl.units import times
 
 
 def main() -> None:
@@ -48,13 +49,14 @@ def task(raw: DictConfig) -> float:
         for benchmark in (*env.benchmarks, *held_out[0]):
             if isinstance(benchmark.source, Path):
                 env.meter.check_fits(benchmark.program)  # a bad file should show now, not an hour in
-        trainer = Trainer(env, config.agent, config.seed, folder)
+        trainer = Trainer(env, config.agent, config.seed, folder, config.teacher, config.init)
         summary = _resume(trainer, config)
         if summary is None:
             trainer.train(int(config.episodes))
-            plot_learning_curve(trainer.curve, folder / "learning_curve.png")
+            save_png(learning_curves({f"seed {config.seed}": [trainer.curve]}), folder / "learning_curve.png")
             summary = summaries.summarize(env, trainer.policy, held_out[0], held_out[1], config.seed)
-            summary |= {"episodes": trainer.episodes, "training_statuses": dict(trainer.statuses)}
+            summary |= {"episodes": trainer.episodes, "schedules_tried": trainer.tried}
+            summary |= {"training_statuses": dict(trainer.statuses)}
             summaries.write_summary(folder, summary)
     _print_summary(summary)
     print(f"The checkpoint, logs, learning curve and {summaries.FILE_NAME} are in {folder}")
@@ -72,10 +74,11 @@ def _resume(trainer: Trainer, config: TrainConfig) -> dict[str, Any] | None:
         raise MlirRLError(f"{path}: a run is here already; add resume=true to go on, or choose another hydra.run.dir")
     trainer.resume()
     print(f"Resuming from {path}, after {trainer.episodes} episodes")
-    if trainer.episodes < config.episodes or not (trainer.folder / summaries.FILE_NAME).exists():
+    finished = trainer.episodes >= config.episodes and trainer.teacher.done
+    if not finished or not (trainer.folder / summaries.FILE_NAME).exists():
         return None
     summary = summaries.read_summary(trainer.folder)
-    return summary if summary["episodes"] == trainer.episodes else None
+    return summary if summary.get("schedules_tried", summary["episodes"]) == trainer.tried else None
 
 
 def _print_summary(summary: dict[str, Any]) -> None:

@@ -16,7 +16,7 @@ from mlir_rl.compiler.nests import Target
 from mlir_rl.compiler.pipeline import ENTRY, apply_schedule, lower
 from mlir_rl.errors import CompileError
 from mlir_rl.ir.bindings import describe, fresh_context
-from mlir_rl.machine import host
+from mlir_rl.machine import avx2_only, host
 from mlir_rl.schedule.state import State
 
 
@@ -64,7 +64,18 @@ def compiling(origin: str) -> Iterator[None]:
 
 
 def load(module: ir.Module, parallel: bool) -> ExecutionEngine:
+    if avx2_only():
+        _limit_to_avx2(module)
     return ExecutionEngine(module, opt_level=3, shared_libs=[openmp_library()] if parallel else [], enable_pic=True)
+
+
+def _limit_to_avx2(module: ir.Module) -> None:
+    for function in (op.operation for op in module.body.operations):
+        if function.name == "llvm.func" and len(function.regions[0].blocks):
+            function.attributes["target_cpu"] = ir.StringAttr.get("x86-64-v3")
+            function.attributes["target_features"] = ir.Attribute.parse('#llvm.target_features<["+avx2", "+fma"]>')
+            # The JIT adds a wrapper for each function, and compiles those for this CPU.
+            function.attributes["no_inline"] = ir.UnitAttr.get()
 
 
 @cache

@@ -1,18 +1,39 @@
 """One flat `Discrete` space for every kind of decision."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from mlir_rl.errors import MlirRLError
+from mlir_rl.registry import DEFAULT_ID, presets
 from mlir_rl.schedule.actions import ACTIONS
 from mlir_rl.schedule.transformation import WHOLE, Choice, Menu
 
+Order = Sequence[str | Sequence[str]]
 
-def make_menu(actions: Sequence[str], sizes: Sequence[int], max_loops: int, max_operands: int, threads: int) -> Menu:
+
+def default_menu(threads: int = 1) -> Menu:
+    return menu_of(presets()[DEFAULT_ID], threads)
+
+
+def menu_of(arguments: Mapping[str, Any], threads: int) -> Menu:
+    """From an environment's keyword arguments."""
+    pinned = (arguments[key] for key in ("actions", "sizes", "max_loops", "max_operands"))
+    return make_menu(*pinned, threads=threads, order=arguments.get("order"))  # type: ignore[misc]
+
+
+def make_menu(
+    actions: Sequence[str],
+    sizes: Sequence[int],
+    max_loops: int,
+    max_operands: int,
+    threads: int,
+    order: Order | None = None,
+) -> Menu:
     """`stop` is always on the menu, so that every op can end."""
-    names = dict.fromkeys([*([actions] if isinstance(actions, str) else actions), "stop"])
+    names = dict.fromkeys([*_listed(actions), "stop"])
     for name in names:
         if name not in ACTIONS:
             raise MlirRLError(f"actions: there is no {name!r}; the choices are {', '.join(ACTIONS)}")
@@ -21,7 +42,15 @@ def make_menu(actions: Sequence[str], sizes: Sequence[int], max_loops: int, max_
         for value in values:
             if not isinstance(value, int) or value < 1:
                 raise MlirRLError(f"{name}: expected a whole number of at least 1, not {value!r}")
-    return Menu(tuple(ACTIONS[name] for name in names), tuple(sorted({1, *sizes})), max_loops, max_operands, threads)
+    stages = None if order is None else tuple(frozenset(map(str, _listed(stage))) for stage in _listed(order))
+    for name in frozenset().union(*stages or ()) - names.keys():
+        raise MlirRLError(f"order: {name!r} is not among the actions, which are {', '.join(names)}")
+    offered = tuple(ACTIONS[name] for name in names)
+    return Menu(offered, tuple(sorted({1, *sizes})), max_loops, max_operands, threads, stages)
+
+
+def _listed(items: Any) -> list[Any]:
+    return list(items) if isinstance(items, Iterable) and not isinstance(items, str) else [items]
 
 
 class ActionTable:
@@ -43,6 +72,9 @@ class ActionTable:
         mask = np.zeros(len(self.meanings), bool)
         mask[[self._numbers[choice.kind, option] for option in choice.options]] = True
         return mask
+
+    def number(self, choice: Choice, option: int) -> int:
+        return self._numbers[choice.kind, option]
 
     def option(self, choice: Choice, action: int) -> int | None:
         """What `action` picks in `choice`; None if it is illegal."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import os
 from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any
@@ -15,7 +16,7 @@ from mlir_rl.benchmarks.benchmark import Benchmark
 from mlir_rl.benchmarks.roots import RootTimes
 from mlir_rl.benchmarks.sources import select
 from mlir_rl.env import rewards
-from mlir_rl.env.actions import ActionTable, make_menu
+from mlir_rl.env.actions import ActionTable, Order, make_menu
 from mlir_rl.env.observation import FEATURE_VERSION, Observation, Observer
 from mlir_rl.errors import MlirRLError, ScheduleError
 from mlir_rl.files import AnyPath
@@ -50,6 +51,7 @@ class MlirRLEnv(gymnasium.Env[Observation, int]):
     ## Arguments
     - `suite`, `split`; or `files`; or `benchmarks_folder_path`, `json_file` and `eval_json_file`: the programs.
     - `actions`: the names of the transformations on offer.
+    - `order`: stages that each op goes through, each a name or a list of names; any may be skipped.
     - `threads`: how many a kernel may use.
     - `reward`: `terminal`, or `immediate` to measure after each transformation.
     - `cache`: `False` measures everything anew and keeps nothing.
@@ -72,6 +74,7 @@ class MlirRLEnv(gymnasium.Env[Observation, int]):
         benchmarks_folder_path: AnyPath | None = None,
         json_file: AnyPath | None = None,
         eval_json_file: AnyPath | None = None,
+        order: Order | None = None,
         threads: int = 1,
         reward: str = "terminal",
         cache: bool = True,
@@ -84,8 +87,18 @@ class MlirRLEnv(gymnasium.Env[Observation, int]):
         ):
             if value not in choices:
                 raise MlirRLError(f"{name} must be {' or '.join(map(str, choices))}, not {value!r}")
-        self.menu = make_menu(actions, sizes, max_loops, max_operands, threads)
+        self.menu = make_menu(actions, sizes, max_loops, max_operands, threads, order)
         self.benchmarks = select(suite, split, files, benchmarks_folder_path, json_file, eval_json_file)
+        paths = {"benchmarks_folder_path": benchmarks_folder_path, "json_file": json_file}
+        paths["eval_json_file"] = eval_json_file
+        self.arguments = {
+            "suite": suite,
+            "files": None if files is None else [os.path.abspath(str(each.source)) for each in self.benchmarks],
+            **{key: path and os.path.abspath(path) for key, path in paths.items()},
+            "order": self.menu.order and [sorted(stage) for stage in self.menu.order],
+            "threads": threads,
+        }
+        """What a checkpoint keeps besides the spaces, so that its run can be evaluated from any folder."""
         self.reward_kind, self.render_mode = reward, render_mode
         self.meter = Meter(cache)
         self.table, self.observer = ActionTable(self.menu), Observer(self.menu, host())
@@ -125,15 +138,15 @@ class MlirRLEnv(gymnasium.Env[Observation, int]):
 
         A tag before it moves on to that op. Text that is malformed or illegal here raises, and changes nothing.
         """
-        before = self._running().plan
+        cursor = self._running()
         steps = list(scan(text))
         if len(steps) != 1:
             raise ScheduleError(f"apply takes one transformation, and {text[:60]!r} has {len(steps)}")
         ((tag, transformation),) = steps
         if type(transformation) not in self.menu.actions:
             raise ScheduleError(f"{transformation.name} is not among this environment's actions")
-        self._cursor = Cursor((before.at(tag) if tag else before).then(transformation), self.menu)
-        return self._stepped(before, legal=True)
+        self._cursor = cursor.applied(tag, transformation)
+        return self._stepped(cursor.plan, legal=True)
 
     def action_masks(self) -> NDArray[np.bool_]:
         """True for each legal action. With nothing left to decide, that is `stop` alone."""

@@ -12,7 +12,7 @@ from mlir_rl.benchmarks.benchmark import Benchmark
 from mlir_rl.env.environment import MlirRLEnv
 from mlir_rl.errors import MlirRLError
 from mlir_rl.evaluation.scores import Score, by_family, geomean, score
-from mlir_rl.files import read_text, write_text
+from mlir_rl.files import read_json, write_text
 from mlir_rl.machine import host
 from mlir_rl.measure.cache import toolchain
 
@@ -54,10 +54,7 @@ def write_summary(folder: Path, summary: dict[str, Any]) -> None:
 
 def read_summary(folder: Path) -> dict[str, Any]:
     path = folder / FILE_NAME
-    try:
-        summary = json.loads(read_text(path))
-    except json.JSONDecodeError as error:
-        raise MlirRLError(f"{path}:{error.lineno}:{error.colno}: not valid JSON: {error.msg}") from None
+    summary = read_json(path)
     if not isinstance(summary, dict) or summary.get("format") != FORMAT_VERSION:
         raise MlirRLError(f"{path}: it is no summary in format {FORMAT_VERSION}; a later release may have written it")
     return summary

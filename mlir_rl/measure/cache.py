@@ -82,14 +82,14 @@ class Cache:
             row = self._database.execute(query, key).fetchone()
         return row and Measurement(row[0], row[1], row[2], cached=True)
 
-    def fastest(self, key: Key, count: int) -> list[str]:
+    def fastest(self, key: Key, count: int) -> list[tuple[str, int]]:
         """The schedules of the key's program that ran fastest, on its number of threads or on one."""
         query = (
-            f"SELECT schedule FROM measurements WHERE {_SAME_SETTING} AND threads IN (1, ?) AND status = 'ok' "
-            "ORDER BY time_ns LIMIT ?"
+            f"SELECT schedule, time_ns FROM measurements WHERE {_SAME_SETTING} AND threads IN (1, ?) "
+            "AND status = 'ok' ORDER BY time_ns LIMIT ?"
         )
         with self._explained():
-            return [schedule for (schedule,) in self._database.execute(query, (*key[:4], count))]
+            return self._database.execute(query, (*key[:4], count)).fetchall()
 
     def put(self, key: Key, code: str, measurement: Measurement) -> None:
         values = (*key, measurement.status, measurement.time_ns, measurement.detail)

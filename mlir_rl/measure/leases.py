@@ -10,6 +10,8 @@ from pathlib import Path
 
 import psutil
 
+from mlir_rl.machine import usable_cores
+
 _POLL_SECONDS = 0.002
 
 
@@ -27,6 +29,26 @@ def locked(path: Path, wait: bool = True) -> Iterator[None]:
 @contextmanager
 def leased(cores: Sequence[int], count: int) -> Iterator[None]:
     """Wait for `count` of `cores`, and keep this process's threads on them."""
+    with _held(cores, count) as taken:
+        pin(taken)
+        yield
+
+
+@contextmanager
+def own_core() -> Iterator[None]:
+    """Let this thread work beside the workers, on a core that none of them is timing on."""
+    cores = usable_cores()
+    place = getattr(os, "sched_setaffinity", lambda *_: None)
+    with _held(cores, 1) as taken:
+        place(0, taken)
+        try:
+            yield
+        finally:
+            place(0, cores)
+
+
+@contextmanager
+def _held(cores: Sequence[int], count: int) -> Iterator[list[int]]:
     # Not the cache folder: runs with different caches share cores, and machines that share a cache do not.
     folder = Path(tempfile.gettempdir()) / f"mlir-rl-cores-{os.getuid()}"
     folder.mkdir(mode=0o700, exist_ok=True)
@@ -39,8 +61,7 @@ def leased(cores: Sequence[int], count: int) -> Iterator[None]:
                     time.sleep(_POLL_SECONDS)
                 else:
                     taken.append(core)
-        pin(taken)
-        yield
+        yield taken
 
 
 def pin(cores: Sequence[int]) -> None:

@@ -14,7 +14,7 @@ from typing import Self
 
 from mlir_rl.errors import MlirRLError, ProgramError
 from mlir_rl.ir.program import Program
-from mlir_rl.machine import usable_cores
+from mlir_rl.machine import Machine, usable_cores
 from mlir_rl.measure.cache import Cache, Key, cache_folder
 from mlir_rl.measure.job import Job, Limits, Measurement, Measurer
 from mlir_rl.measure.pool import LocalPool
@@ -76,10 +76,12 @@ class Meter:
             return _done(known)
         return _then(self.root(program), lambda root: opened.run(job) if root.status == "ok" else _done(root))
 
-    def fastest(self, program: Program, threads: int, count: int) -> list[str]:
-        """The best schedules in the cache, the root's aside."""
-        found = self._opened().cache.fastest(Key.here(program.hash, _ROOT, threads), count)
-        return [schedule for schedule in found if schedule != _ROOT]
+    def fastest(
+        self, program: Program, threads: int, count: int, machine: Machine | None = None
+    ) -> list[tuple[str, int]]:
+        """The best schedules in the cache, with their times on this machine or on another."""
+        key = Key.here(program.hash, _ROOT, threads)
+        return self._opened().cache.fastest(key._replace(machine=machine.key) if machine else key, count)
 
     def close(self) -> None:
         if self._open:

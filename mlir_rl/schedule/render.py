@@ -7,8 +7,11 @@ from mlir_rl.schedule.state import State
 
 def render(state: State) -> str:
     """The current op's nest; every nest once scheduling is done."""
-    shown = [nest for nest in state.nests.values() if nest.site is None] if state.done else [state.nest]
-    return "\n".join(line for nest in shown for line in _lines(state, nest))
+    return render_all(state) if state.done else "\n".join(_lines(state, state.nest))
+
+
+def render_all(state: State) -> str:
+    return "\n".join(line for nest in state.nests.values() if nest.site is None for line in _lines(state, nest))
 
 
 def _lines(state: State, nest: Nest) -> list[str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import reduce
 from typing import TYPE_CHECKING
 
 from mlir_rl.errors import ScheduleError
@@ -113,6 +114,8 @@ class Plan:
         if state.done:
             raise ScheduleError(f"{state.program.origin}: {transformation}: every op has been scheduled")
         tag = state.nest.tag
+        if (parts := transformation.parts(state)) is not None:
+            return reduce(lambda plan, part: plan.at(tag).then(part), parts, self)
         try:
             canonical = transformation.canonical(state)
             if canonical is None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -19,12 +19,12 @@ class State:
     """Ops are visited last to first, so that a consumer can fuse a producer before that is scheduled."""
 
     program: Program
-    nests: Mapping[str, Nest]
+    nests: dict[str, Nest]
     """The schedulable ops whose results are still needed."""
     pending: tuple[str, ...]
     """The tags still to visit, the current one last."""
-    readers: Mapping[Tensor, frozenset[str]]
-    producers: Mapping[Tensor, str]
+    readers: dict[Tensor, frozenset[str]]
+    producers: dict[Tensor, str]
     """For the tensors whose op may be fused."""
 
     @classmethod
@@ -67,11 +67,11 @@ class State:
 
     def with_nest(self, nest: Nest) -> State:
         """Replace a nest by one that reads the same tensors."""
-        return replace(self, nests={**self.nests, nest.tag: nest})
+        return replace(self, nests=self.nests | {nest.tag: nest})
 
     def rewired(self, changed: Iterable[Nest], removed: Iterable[str] = ()) -> State:
         """Replace, add or remove nests, and keep track of who reads what."""
-        nests, readers = dict(self.nests), dict(self.readers)
+        nests, readers = self.nests.copy(), self.readers.copy()  # far quicker than dict(), once a key has been deleted
         updates: dict[str, Nest | None] = {**dict.fromkeys(removed), **{nest.tag: nest for nest in changed}}
         for tag, nest in updates.items():
             for tensor in nests[tag].compute.read_tensors if tag in nests else ():
@@ -86,7 +86,7 @@ class State:
 
     def with_helper(self, nest: Nest, helper: Nest) -> State:
         """Replace the current nest, and add a new op that feeds it and is visited next."""
-        producers = {**self.producers, **{output.tensor: helper.tag for output in helper.compute.outputs}}
+        producers = self.producers | {output.tensor: helper.tag for output in helper.compute.outputs}
         pending = (*self.pending[:-1], helper.tag, nest.tag)
         return replace(self.rewired([nest, helper]), pending=pending, producers=producers)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from typing import ClassVar, Literal, NamedTuple, Self, TypeVar
 
@@ -28,6 +28,17 @@ class Menu:
     max_loops: int
     max_operands: int
     threads: int = 1
+    order: tuple[frozenset[str], ...] | None = None
+    """Stages that each op goes through. One may be skipped, or used for one of its transformations."""
+
+    def on(self, threads: int) -> Menu:
+        return replace(self, threads=threads)
+
+    def stage_after(self, stage: int, name: str) -> int | None:
+        """The next stage, once `name` has been chosen in `stage`. None if the order rules that out."""
+        if self.order is None or name == "stop":
+            return stage
+        return next((number + 1 for number in range(stage, len(self.order)) if name in self.order[number]), None)
 
 
 class Choice(NamedTuple):
@@ -81,6 +92,10 @@ class Transformation(ABC):
 
     def answer(self, choice: Choice) -> int | None:
         """What this transformation would say to one of `decide`'s choices. Search uses it to make small changes."""
+        return None
+
+    def parts(self, state: State) -> Sequence[Transformation] | None:
+        """The transformations that a schedule records in place of this one, if it stands for others."""
         return None
 
     def canonical(self, state: State) -> Self | None:

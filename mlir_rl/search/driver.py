@@ -4,14 +4,18 @@ import math
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from mlir_rl.errors import ScheduleError
+from mlir_rl.ir.program import Program
 from mlir_rl.measure.job import Measurement
 from mlir_rl.measure.meter import Meter
 from mlir_rl.schedule.schedule import Plan, Schedule
 from mlir_rl.search.space import Space
 
+_REMEMBERED = 8
 _CUTOFF_OVER_BEST = 2
 _GIVE_UP_OVER_BEST = 4
 _LEAST_PATIENCE_SECONDS = 0.5
@@ -84,6 +88,17 @@ class Search:
     def time_of(self, plan: Plan) -> float:
         return self.tried[plan.schedule].time_ns if plan.schedule in self.tried else math.inf
 
+    def untried(self, plans: Sequence[Plan]) -> list[Plan]:
+        return list({plan.schedule: plan for plan in plans if plan.schedule not in self.tried}.values())
+
+    def recall(self) -> None:
+        """Start from the best schedules in the cache. The first is taken even when no time is left."""
+        program, threads = self.root.plan.state.program, self.space.menu.threads
+        known = known_plans(program, self._meter.fastest(program, threads, _REMEMBERED))
+        if plans := self.untried([plan for plan, _ in known]):
+            self.record(plans[0], self._meter.submit(plans[0], threads).result())
+        self.measure(plans)
+
     def run(self, method: "Method") -> None:
         while not self.spent:
             self.advance(method)
@@ -100,13 +115,13 @@ class Search:
 
     def measure(self, plans: Sequence[Plan]) -> None:
         """In order, on all workers, as far as the budget goes."""
-        waiting = list({plan.schedule: plan for plan in plans if plan.schedule not in self.tried}.values())[::-1]
+        waiting = self.untried(plans)[::-1]
         running: dict[Future[Measurement], Plan] = {}
         while self.budget.seconds_left > 0:
             room = min(self._meter.workers, self.budget.measurements - self.count)
             while waiting and len(running) < room:
                 plan = waiting.pop()
-                running[self._submit(plan)] = plan
+                running[self.submit(plan)] = plan
             if not running:
                 return
             for future in wait(running, min(self.budget.seconds_left, 0.25), FIRST_COMPLETED).done:
@@ -122,10 +137,18 @@ class Search:
         tried = self.tried[plan.schedule] = Tried(plan, measurement)
         self.best = min(self.best, tried, key=lambda each: each.time_ns)
 
-    def _submit(self, plan: Plan) -> Future[Measurement]:
+    def submit(self, plan: Plan) -> Future[Measurement]:
         best_ns = self.best.time_ns
         patience = max(_LEAST_PATIENCE_SECONDS, _GIVE_UP_OVER_BEST * best_ns / 1e9)
         return self._meter.submit(plan, self.space.menu.threads, False, _CUTOFF_OVER_BEST * best_ns, patience)
+
+
+def known_plans(program: Program, timed: Sequence[tuple[str, int]]) -> list[tuple[Plan, int]]:
+    plans = []
+    for text, time_ns in timed:
+        with suppress(ScheduleError):  # a later release may share this cache
+            plans.append((Plan.of(program, Schedule.parse(text)), time_ns))
+    return plans
 
 
 Batches = Generator[Sequence[Plan], None, None]

@@ -10,6 +10,7 @@ from mlir_rl.search.space import Space, niche
 
 _KEPT_PER_NICHE = 3
 _NICHES = 48
+_SAMPLES = 24
 _Item = TypeVar("_Item")
 
 
@@ -20,13 +21,15 @@ class Nursery:
         self._space = space
         self._niches: dict[Hashable, list[tuple[float, Plan]]] = {}
         self._seen: set[Schedule] = set()
+        self._bred = 0
         self._ranked: list[list[tuple[float, Plan]]] = []
 
     def breed(self, number: int) -> None:
         space, random = self._space, self._space.random
         if number % 16 == 0 or not self._ranked:
             self._ranked = sorted(self._niches.values(), key=lambda kept: kept[0][0])[:_NICHES]
-        if len(self._seen) < 12 or random.random() < 0.03:
+        self._bred += 1
+        if self._bred <= 12 or len(self._seen) < 12 or random.random() < 0.03:
             self.add(space.mutated(space.fused()) if number % 2 else space.fused())
         else:
             parents = [random.choice(_favouring_first(self._ranked, random))[1] for _ in range(2)]
@@ -53,10 +56,18 @@ class Nursery:
 
 
 def evolutionary(search: Search) -> Batches:
-    nursery, budget = Nursery(search.space), search.budget
-    for number in budget.thoughts(5000, 0.12):
+    """With a guide, it starts from the policy's first answer and samples, and the estimate is the cost model's."""
+    space, budget = search.space, search.budget
+    nursery = Nursery(space)
+    if guide := space.guide:
+        first = guide.first_answer(space.root, space.menu.threads)
+        samples = guide.samples(space.root, space.menu.threads, _SAMPLES, space.random.getrandbits(32))
+        for plan in (first, *samples):
+            nursery.add(plan)
+        yield [first, *nursery.promising(search, 4)]
+    for number in budget.thoughts(int(min(5000, 20 * budget.measurements)), 0.12):
         nursery.breed(number)
-    yield nursery.promising(search, 20)
+    yield nursery.promising(search, 10 if guide else 20)
     while True:
         for number in budget.thoughts(100, 0.004):
             nursery.breed(number)

@@ -5,6 +5,8 @@ from functools import partial
 from mlir_rl.search.driver import Batches, Method, Search
 from mlir_rl.search.evolution import evolutionary
 
+GUIDED = "guided"
+"""The one method whose space has a guide."""
 _BATCH = 16
 
 
@@ -33,6 +35,7 @@ def beam_search(search: Search, width: int) -> Batches:
 
 
 METHODS: dict[str, Method] = {
+    GUIDED: evolutionary,
     "evolutionary": evolutionary,
     "beam": partial(beam_search, width=4),
     "greedy": partial(beam_search, width=1),

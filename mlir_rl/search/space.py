@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from random import Random
+from typing import Protocol
 
 from mlir_rl.errors import ScheduleError
 from mlir_rl.ir.program import Program
@@ -14,6 +15,7 @@ from mlir_rl.schedule.actions.stop import Stop
 from mlir_rl.schedule.actions.vectorize import Vectorize
 from mlir_rl.schedule.cursor import Cursor
 from mlir_rl.schedule.schedule import Plan, Step
+from mlir_rl.schedule.state import State
 from mlir_rl.schedule.transformation import WHOLE, Choice, Menu, Transformation
 from mlir_rl.search.estimate import estimated_cycles
 
@@ -24,14 +26,26 @@ _STEP_PENALTY = 1.004
 """Of two schedules that look as fast, the shorter wins."""
 
 
+class Guide(Protocol):
+    """What has been learned from other programs."""
+
+    def cycles(self, state: State, threads: int) -> float: ...
+
+    def first_answer(self, root: Plan, threads: int) -> Plan: ...
+
+    def samples(self, root: Plan, threads: int, count: int, seed: int) -> list[Plan]: ...
+
+
 class Space:
-    def __init__(self, program: Program, menu: Menu, seed: int) -> None:
-        self.menu, self.random = menu, Random(seed)
+    def __init__(self, program: Program, menu: Menu, seed: int, guide: Guide | None = None) -> None:
+        self.menu, self.random, self.guide = menu, Random(seed), guide
         self.root = Plan.of(program)
         self._openers = [action for action in menu.actions if action not in (Stop, Vectorize)]
 
     def estimate(self, plan: Plan) -> float:
-        return estimated_cycles(plan.state, host(), self.menu.threads) * _STEP_PENALTY ** len(plan.schedule.steps)
+        state, threads = plan.state, self.menu.threads
+        cycles = self.guide.cycles(state, threads) if self.guide else estimated_cycles(state, host(), threads)
+        return cycles * _STEP_PENALTY ** len(plan.schedule.steps)
 
     def uniform(self) -> Plan:
         """A random masked episode."""

@@ -9,10 +9,9 @@ from dataclasses import replace
 from mlir_rl.ir.program import Program
 from mlir_rl.schedule.schedule import Plan
 from mlir_rl.search.driver import Budget, Search, Tried
-from mlir_rl.search.space import Space
 from mlir_rl.tuning.blocks import Block, assemble, cut
 from mlir_rl.tuning.progress import Report
-from mlir_rl.tuning.single import Outcome, Setting, guess, recall
+from mlir_rl.tuning.single import Outcome, Setting, guess
 
 _SECONDS_PER_MEASUREMENT = 0.15
 _COMPILE_SECONDS_PER_BLOCK = 0.25
@@ -26,9 +25,9 @@ _CONCENTRATION = 0.8
 class _BlockSearch:
     def __init__(self, block: Block, setting: Setting, budget: Budget, report: Callable[[], None]) -> None:
         self.block = block
-        self.search = Search(Space(block.program, setting.menu, setting.seed), setting.meter, budget, report)
+        self.search = Search(setting.space(block.program), setting.meter, budget, report)
         self._method = setting.method
-        recall(self.search, setting.meter)
+        self.search.recall()
         self.recalled = self.search.count
         known = setting.meter.fastest(block.program, setting.menu.threads, _MANY)
         self._seconds = _SECONDS_PER_MEASUREMENT * (1 + len(known))

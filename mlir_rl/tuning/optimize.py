@@ -1,24 +1,25 @@
 """From a program and a budget to the fastest checked kernel found."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from mlir_rl.compiler.kernel import Kernel
-from mlir_rl.env.actions import make_menu
+from mlir_rl.env.actions import default_menu
 from mlir_rl.errors import MlirRLError, ProgramError
+from mlir_rl.files import AnyPath
 from mlir_rl.ir.compute import MAX_LOOPS
 from mlir_rl.ir.program import Program
 from mlir_rl.measure.meter import Meter
-from mlir_rl.registry import DEFAULT_ID, presets
 from mlir_rl.schedule.schedule import Schedule
 from mlir_rl.search.driver import Budget
-from mlir_rl.search.methods import METHODS
+from mlir_rl.search.methods import GUIDED, METHODS
+from mlir_rl.search.space import Guide
 from mlir_rl.tuning.blocks import is_large
 from mlir_rl.tuning.network import timed_blocks, tune_blocks
 from mlir_rl.tuning.progress import progress_bar
 from mlir_rl.tuning.single import Setting, tune_whole
 
-DEFAULT_METHOD = "evolutionary"
+_UNGUIDED = "evolutionary"
 
 
 @dataclass(frozen=True)
@@ -42,25 +43,28 @@ def optimize(
     budget: float = 30,
     threads: int = 1,
     *,
-    method: str = DEFAULT_METHOD,
+    policy: AnyPath | None = None,
+    method: str | None = None,
     measurements: int | None = None,
     seed: int = 0,
     progress: bool = True,
 ) -> Result:
-    """Search for `budget` seconds, or until `measurements` schedules have been tried.
+    """Search for `budget` seconds, or until `measurements` schedules have been tried. 0 takes the first answer.
 
+    `policy` is a checkpoint, or its run's folder, whose policy and cost model guide the search.
     Timing the root comes first, and is outside the budget. The result is checked against the root, and never slower.
     """
+    method = method or (_UNGUIDED if policy is None else GUIDED)
     _check(program, budget, method, measurements)
-    preset = presets()[DEFAULT_ID]
-    menu = make_menu(preset["actions"], preset["sizes"], MAX_LOOPS, MAX_LOOPS, threads)
+    menu = replace(default_menu(threads), max_loops=MAX_LOOPS, max_operands=MAX_LOOPS)
+    guide = guide_for(method, policy)
     program.load_weights()  # if they are missing, say so before the search
     with Meter() as meter:
         meter.check_fits(program)
         root = meter.root(program).result()
         if root.status != "ok":
             raise ProgramError(root.detail)
-        setting = Setting(meter, menu, METHODS[method], seed)
+        setting = Setting(meter, menu, METHODS[method], seed, guide)
         blocks = timed_blocks(program, setting) if is_large(program) else None
         limit = Budget(budget, math.inf if measurements is None else measurements)
         with progress_bar(program.name, limit, progress) as report:
@@ -70,6 +74,18 @@ def optimize(
                 best, root_ns, count, interrupted = tune_whole(program, setting, limit, report)
     kernel = Kernel(best.plan, threads)
     return Result(kernel, kernel.schedule, int(best.time_ns), int(root_ns), count, interrupted)
+
+
+def guide_for(method: str, policy: AnyPath | None) -> Guide | None:
+    if method != GUIDED:
+        if policy is not None:
+            raise MlirRLError(f"policy is for the method {GUIDED}; {method} search uses none")
+        return None
+    if policy is None:
+        raise MlirRLError(f"the method {GUIDED} needs a policy: a checkpoint, or its run's folder")
+    from mlir_rl.agent.agent import load_agent  # imports torch, which the other methods need not wait for
+
+    return load_agent(policy)
 
 
 def _check(program: Program, budget: float, method: str, measurements: int | None) -> None:

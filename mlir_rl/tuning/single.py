@@ -2,22 +2,18 @@
 
 import math
 import time
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from mlir_rl.errors import ScheduleError
 from mlir_rl.ir.program import Program
 from mlir_rl.measure.meter import Meter
-from mlir_rl.schedule.schedule import Plan, Schedule
 from mlir_rl.schedule.transformation import Menu
 from mlir_rl.search.driver import Budget, Method, Search, Tried
 from mlir_rl.search.evolution import Nursery
-from mlir_rl.search.space import Space
+from mlir_rl.search.space import Guide, Space
 from mlir_rl.tuning.progress import Report
 
 _FINALISTS = 5
-_REMEMBERED = 8
 _FIRST_GUESS = Budget(seconds=0.3)
 _CLOSE_TO_ROOT = 1.5
 
@@ -28,6 +24,10 @@ class Setting:
     menu: Menu
     method: Method
     seed: int
+    guide: Guide | None
+
+    def space(self, program: Program) -> Space:
+        return Space(program, self.menu, self.seed, self.guide)
 
 
 class Outcome(NamedTuple):
@@ -39,10 +39,12 @@ class Outcome(NamedTuple):
 
 def tune_whole(program: Program, setting: Setting, budget: Budget, report: Report) -> Outcome:
     searching = replace(budget, seconds=_searching_seconds(budget.seconds))
-    space = Space(program, setting.menu, setting.seed)
-    search = Search(space, setting.meter, searching, lambda: report(search.count, search.speedup))
+    search = Search(setting.space(program), setting.meter, searching, lambda: report(search.count, search.speedup))
     try:
-        recall(search, setting.meter)
+        if not budget.seconds:
+            guess(search, setting.meter, afresh=True)
+            return Outcome(search.best, search.root.time_ns, search.count, False)
+        search.recall()
         search.run(setting.method)
         if not search.count:
             guess(search, setting.meter)
@@ -51,25 +53,18 @@ def tune_whole(program: Program, setting: Setting, budget: Budget, report: Repor
         return Outcome(search.best, search.root.time_ns, search.count, True)
 
 
-def recall(search: Search, meter: Meter) -> None:
-    """Start from the best schedules in the cache. The first is taken even when no time is left."""
-    program, threads = search.space.root.state.program, search.space.menu.threads
-    remembered = []
-    for text in meter.fastest(program, threads, _REMEMBERED):
-        with suppress(ScheduleError):  # a later release may share this cache
-            remembered.append(Plan.of(program, Schedule.parse(text)))
-    if remembered:
-        search.record(remembered[0], meter.submit(remembered[0], threads).result())
-    search.measure(remembered)
-
-
-def guess(search: Search, meter: Meter) -> None:
+def guess(search: Search, meter: Meter, afresh: bool = False) -> None:
     """Measure one likely schedule, whatever is left of the budget."""
-    nursery = Nursery(search.space)
-    for number in replace(_FIRST_GUESS, started=time.monotonic()).thoughts(1000, 1):
-        nursery.breed(number)
-    for plan in nursery.promising(search, 1):
-        search.record(plan, meter.submit(plan, search.space.menu.threads).result())
+    space = search.space
+    if space.guide:
+        plans = [space.guide.first_answer(space.root, space.menu.threads)]
+    else:
+        nursery = Nursery(space)
+        for number in replace(_FIRST_GUESS, started=time.monotonic()).thoughts(1000, 1):
+            nursery.breed(number)
+        plans = nursery.promising(search, 1)
+    for plan in plans:
+        search.record(plan, meter.submit(plan, space.menu.threads, afresh and bool(plan.schedule.steps)).result())
 
 
 def _searching_seconds(budget: float) -> float:

@@ -4,10 +4,12 @@ import pytest
 
 import mlir_rl
 from mlir_rl.benchmarks.kernel_list import AGAINST_TVM, kernel_list
+from mlir_rl.benchmarks.mixed_suite import shape_of
 from mlir_rl.benchmarks.sources import SPLITS, SUITES, select
 from tests.support import arguments_for, assert_close, random_plan
 
 FAMILIES = {"matmul", "batch_matmul", "conv", "depthwise_conv", "pooling", "elementwise"}
+FIXED = [suite for suite in SUITES if suite != "mixed"]
 
 
 def programs_of(suite):
@@ -15,8 +17,18 @@ def programs_of(suite):
 
 
 def test_no_program_is_listed_twice_in_any_suite_or_split():
-    hashes = Counter(program.hash for suite in SUITES for program in programs_of(suite))
-    assert not [program.name for suite in SUITES for program in programs_of(suite) if hashes[program.hash] > 1]
+    programs = [program for suite in FIXED for program in programs_of(suite)]
+    hashes = Counter(program.hash for program in programs)
+    assert not [program.name for program in programs if hashes[program.hash] > 1]
+
+
+def test_the_mixed_suite_trains_on_no_shape_that_is_held_out():
+    fixed = {benchmark.name for suite in FIXED for benchmark in select(suite, "train")}
+    drawn = [benchmark for benchmark in select("mixed", "train") if benchmark.name not in fixed]
+    held_out = [*kernel_list(), *select("mixed", "eval"), *select("mixed", "validation")]
+    shapes = set(map(shape_of, held_out))
+    assert len({benchmark.name for benchmark in drawn}) == len(drawn) >= 4000
+    assert not [benchmark.name for benchmark in drawn[::4] if shape_of(benchmark) in shapes]
 
 
 def test_each_split_of_the_operators_has_every_family():
@@ -27,7 +39,7 @@ def test_each_split_of_the_operators_has_every_family():
 
 def test_nothing_is_trained_or_tuned_on_the_kernel_list():
     listed = {benchmark.program.hash: benchmark.name for benchmark in kernel_list()}
-    seen = [benchmark for suite in SUITES for split in ("train", "validation") for benchmark in select(suite, split)]
+    seen = [benchmark for suite in FIXED for split in ("train", "validation") for benchmark in select(suite, split)]
     assert len(listed) >= 32
     assert set(AGAINST_TVM) < set(listed.values())
     assert not [benchmark.name for benchmark in seen if benchmark.program.hash in listed]

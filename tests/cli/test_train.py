@@ -5,9 +5,12 @@ import sys
 from pathlib import Path
 
 import pytest
+from torch.nn.utils import parameters_to_vector
 
+import mlir_rl
+from mlir_rl.agent.agent import load_agent
 from mlir_rl.evaluation.summary import FILE_NAME, read_summary
-from tests.support import FORMATS, refusal
+from tests.support import FORMATS, POLICY, arguments_for, assert_close, refusal
 
 TRAIN = Path(__file__).parents[2] / "train.py"
 
@@ -36,6 +39,26 @@ def test_a_run_leaves_its_results_and_resumes(matmul_file, tmp_path):
     longer = train(matmul_file, "hydra.run.dir=run", "episodes=1.2e1", "resume=true")
     assert "after 8 episodes" in longer.stdout
     assert read_summary(folder)["episodes"] == 12
+
+
+def test_fine_tuning_goes_on_from_a_policy_and_resumes(matmul_file, tmp_path):
+    arguments = (
+        "--config-name",
+        "finetune",
+        f"init={POLICY}",
+        "hydra.run.dir=run",
+        "teacher.measurements=4",
+        "resume=true",
+    )
+    for programs in (1, 2):
+        finished = train(matmul_file, *arguments, f"teacher.programs={programs}")
+        assert finished.returncode == 0, finished.stderr
+        assert read_summary(tmp_path / "run")["schedules_tried"] == 4 * programs
+    tuned, given = (parameters_to_vector(load_agent(each).policy.parameters()) for each in (tmp_path / "run", POLICY))
+    assert 0 < (tuned - given).abs().max() < 0.01
+    program = mlir_rl.Program.from_file(matmul_file)
+    a, b = arguments_for(program)
+    assert_close(mlir_rl.optimize(program, 0, policy=tmp_path / "run" / "policy.pt").kernel(a, b), a @ b)
 
 
 def test_a_sweep_runs_every_job(matmul_file, tmp_path):

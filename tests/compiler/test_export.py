@@ -1,5 +1,8 @@
 import ctypes
+import os
+import re
 import subprocess
+import sys
 from importlib.metadata import files
 from pathlib import Path
 
@@ -14,6 +17,7 @@ from mlir_rl import Program, Schedule
 from mlir_rl.benchmarks import operators
 from mlir_rl.compiler.executable import openmp_library
 from mlir_rl.compiler.export import export
+from mlir_rl.machine import host
 from mlir_rl.schedule.schedule import Plan
 from tests.support import HAZARDS, arguments_for, assert_close, hazard
 
@@ -105,3 +109,15 @@ def test_without_a_script_it_says_why_and_leaves_no_stale_one(tmp_path, name, sc
     exported(hazard(name), "", tmp_path)
     assert cause in exported(hazard(name), schedule, tmp_path)
     assert {path.name for path in tmp_path.iterdir()} == {"schedule.txt", "scheduled.mlir", "kernel.o", "kernel.h"}
+
+
+@pytest.mark.skipif(host().vector_bytes < 32, reason="this CPU has no AVX2")
+def test_code_for_avx2_alone_has_no_wider_register(matmul_file, tmp_path):
+    schedule = "operation_1: fuse(operation_0) vectorize(d1=48, d0=6)"
+    run = [Path(sys.executable).with_name("mlir-rl"), "run", matmul_file, "--schedule", schedule, "--out", tmp_path]
+    subprocess.run(run, check=True, env=os.environ | {"MLIR_RL_ISA": " AVX2"})
+    assembly = subprocess.run(
+        ["objdump", "-d", tmp_path / "kernel.o"], check=True, capture_output=True, text=True
+    ).stdout
+    assert "%ymm" in assembly
+    assert not re.search(r"%zmm|%k[0-7]|%ymm(1[6-9]|[23][0-9])", assembly)

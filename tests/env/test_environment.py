@@ -47,16 +47,20 @@ def test_every_id_passes_the_checker(id_, matmul_file):
         check_env(env.unwrapped)
 
 
-@pytest.mark.parametrize("id_", ["MlirRL-v0", "MlirRL-Blocks-v0", "MlirRL-Models-v0"])
+@pytest.mark.parametrize("id_", presets())
 def test_the_spaces_of_v0_are_pinned(id_):
+    actions, sizes, decision = {
+        "MlirRL-Paper-v0": (gym.spaces.Discrete(34), 8, 14),
+        "MlirRL-MultiDiscrete-v0": (gym.spaces.MultiDiscrete([12, *[31] * 12, *[12] * 12, 6]), 31, 18),
+    }.get(id_, (gym.spaces.Discrete(61), 31, 18))
     with gym.make(f"mlir_rl:{id_}") as env:
-        assert env.action_space == gym.spaces.Discrete(61)
+        assert env.action_space == actions
         assert {key: space.shape for key, space in env.observation_space.items()} == {
             "loops": (12, 34),
             "operands": (6, 13),
-            "sizes": (31, 9),
+            "sizes": (sizes, 9),
             "op": (32,),
-            "decision": (18,),
+            "decision": (decision,),
             "machine": (6,),
         }
 
@@ -155,8 +159,9 @@ def test_vector_environments(mode, matmul_file):
     assert set(statuses) == {"ok"}
 
 
-def test_maskable_ppo_trains(matmul_file):
-    with gym.make(ID, files=[matmul_file]) as env:
+@pytest.mark.parametrize("id_", ["MlirRL-v0", "MlirRL-MultiDiscrete-v0"])
+def test_maskable_ppo_trains(id_, matmul_file):
+    with gym.make(f"mlir_rl:{id_}", files=[matmul_file]) as env:
         model = MaskablePPO("MultiInputPolicy", env, n_steps=64, batch_size=32, n_epochs=1, seed=0).learn(64)
     assert model.ep_info_buffer
     assert all(episode["r"] > FAILURE_REWARD for episode in model.ep_info_buffer)

@@ -1,0 +1,90 @@
+"""A policy and a cost model together, as search and `optimize` use them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from mlir_rl.agent import checkpoint
+from mlir_rl.agent.cost_model import CostModel
+from mlir_rl.agent.policy import Policy
+from mlir_rl.agent.rollout import walk
+from mlir_rl.env.actions import ActionTable, default_menu
+from mlir_rl.env.observation import Observer
+from mlir_rl.errors import MlirRLError
+from mlir_rl.files import AnyPath
+from mlir_rl.machine import host
+from mlir_rl.schedule.cursor import Cursor
+from mlir_rl.schedule.schedule import Plan
+from mlir_rl.schedule.state import State
+from mlir_rl.schedule.transformation import Menu
+
+
+@dataclass(frozen=True)
+class Agent:
+    """A search `Guide`."""
+
+    policy: Policy
+    cost_model: CostModel
+    menu: Menu
+
+    @classmethod
+    def untrained(cls, menu: Menu, hidden: int) -> "Agent":
+        return cls(Policy(Observer(menu, host()).shapes, len(ActionTable(menu)), hidden), CostModel(), menu)
+
+    @classmethod
+    def restored(cls, path: Path, saved: dict[str, Any], menu: Menu) -> "Agent":
+        checkpoint.check_spaces(path, saved, menu)
+        try:
+            with torch.random.fork_rng(devices=[]):  # the caller's draws go on as if nothing had happened
+                agent = cls.untrained(menu, saved["hidden"])
+            agent.load(saved)
+        except (RuntimeError, KeyError, TypeError):
+            raise MlirRLError(f"{path}: its weights do not fit the network that it describes") from None
+        return agent
+
+    def load(self, saved: dict[str, Any]) -> None:
+        self.policy.load_state_dict(saved["policy"])
+        self.cost_model.load_state_dict(saved["cost_model"])
+
+    def contents(self) -> dict[str, Any]:
+        return {
+            "spaces": checkpoint.spaces_of(self.menu),
+            "hidden": self.policy.hidden,
+            "policy": self.policy.state_dict(),
+            "cost_model": self.cost_model.state_dict(),
+        }
+
+    def cycles(self, state: State, threads: int) -> float:
+        return self.cost_model.cycles(state, host(), threads)
+
+    def first_answer(self, root: Plan, threads: int) -> Plan:
+        return self._walked(root, threads, 1, None)[0]
+
+    def samples(self, root: Plan, threads: int, count: int, seed: int) -> list[Plan]:
+        return self._walked(root, threads, count, torch.Generator().manual_seed(seed))
+
+    def _walked(self, root: Plan, threads: int, count: int, random: torch.Generator | None) -> list[Plan]:
+        menu = self.menu.on(threads)
+        with _one_thread():
+            return [each.cursor.plan for each in walk(self.policy, [Cursor(root, menu) for _ in range(count)], random)]
+
+
+def load_agent(policy: AnyPath, menu: Menu | None = None) -> Agent:
+    """It must have the spaces of `menu`, or else of the default id."""
+    path = checkpoint.locate(policy)
+    return Agent.restored(path, checkpoint.load(path), menu or default_menu())
+
+
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """The network is too small to gain from more, and idle ones would spin while kernels are timed."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

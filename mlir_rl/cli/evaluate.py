@@ -1,0 +1,112 @@
+"""Time a policy, a search method or a file of schedules afresh, beside random search, greedy search and PyTorch."""
+
+from __future__ import annotations
+
+import argparse
+import fnmatch
+import os
+import sys
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from mlir_rl.benchmarks.benchmark import Benchmark
+from mlir_rl.benchmarks.sources import SUITES, select
+from mlir_rl.benchmarks.splits import SPLITS
+from mlir_rl.cli.output import FAILED, count, print_table
+from mlir_rl.errors import MlirRLError
+from mlir_rl.ir.program import Program
+from mlir_rl.units import duration, times
+
+if TYPE_CHECKING:
+    from mlir_rl.evaluation.record import Evaluation, Mean
+    from mlir_rl.evaluation.subjects import Subject
+
+_SELECTING = ("suite", "files", "benchmarks_folder_path", "json_file")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    kinds = "a checkpoint or its run's folder, a search method, or a .json file of schedules"
+    parser.add_argument("subject", help=kinds)
+    parser.add_argument("--suite", type=str.lower, choices=SUITES, help="default: the checkpoint's, else operators")
+    parser.add_argument("--split", type=str.lower, choices=SPLITS, default="eval")
+    parser.add_argument("--files", nargs="+", metavar="FILE", help="your own programs instead")
+    parser.add_argument("--benchmarks-folder-path", metavar="DIR", help="a benchmark folder instead")
+    parser.add_argument("--json-file", metavar="FILE", help="the JSON that lists that folder's benchmarks")
+    parser.add_argument("--only", default="*", metavar="PATTERN", help="of the benchmarks' names, such as 'matmul*'")
+    parser.add_argument("--measurements", type=count, metavar="N", help="a program; default: 1, and 32 for a search")
+    parser.add_argument("--policy", metavar="PATH", help="the checkpoint that guides the method guided")
+    parser.add_argument("--threads", type=count, help="default: those of the checkpoint or the file, else 1")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--without", nargs="+", type=str.lower, choices=("baselines", "pytorch"), default=[])
+    parser.add_argument("--out", type=Path, metavar="FILE", help="where to write the JSON")
+
+
+def execute(options: argparse.Namespace) -> None:
+    # These import torch, which the other commands should not wait for.
+    from mlir_rl.evaluation.evaluate import Protocol, evaluate
+    from mlir_rl.evaluation.subjects import find_subject
+
+    subject = find_subject(options.subject, options.policy)
+    if subject.names and options.measurements:
+        raise MlirRLError(f"{options.subject}: it has one schedule a program, so --measurements does not apply")
+    if (out := options.out) and (out.is_dir() or not os.access(out.parent, os.W_OK)):
+        raise MlirRLError(f"{out}: it is a folder, or its folder is missing or read-only")
+    if out and out.exists() and Path(options.subject).exists() and out.samefile(options.subject):
+        raise MlirRLError(f"{out}: it is what is being evaluated; choose another file for --out")
+    benchmarks = [each for each in _benchmarks(subject, options) if fnmatch.fnmatchcase(each.name, options.only)]
+    if not benchmarks:
+        raise MlirRLError(f"--only {options.only} matches no benchmark's name")
+    wanted = {name: name not in options.without for name in ("baselines", "pytorch")}
+    evaluation = evaluate(subject, benchmarks, Protocol(options.threads, options.measurements, options.seed, **wanted))
+    if options.json:
+        print(evaluation.model_dump_json(indent=2))
+    else:
+        _print(evaluation)
+    if out:
+        evaluation.write(out)
+    if subject.names and any(row.status != "ok" for row in evaluation.benchmarks):
+        sys.exit(FAILED)
+
+
+def _benchmarks(subject: Subject, options: argparse.Namespace) -> list[Benchmark]:
+    chosen = {key: value for key in _SELECTING if (value := getattr(options, key))}
+    if subject.names is None:
+        return select(split=options.split, **(chosen or subject.selection))
+    known = {
+        name: Benchmark(name, partial(Program.from_text, code, name=f"{options.subject}: {name}"))
+        for name, code in subject.programs.items()
+    }
+    if chosen or not known:
+        known = {each.name: each for split in SPLITS for each in select(split=split, **chosen)}
+    for name in subject.names:
+        if name not in known:
+            where = "name its programs with --suite, --files or --benchmarks-folder-path"
+            raise MlirRLError(f"{options.subject}: there is no benchmark {name!r}; {where}")
+    return [known[name] for name in subject.names]
+
+
+def _print(evaluation: Evaluation) -> None:
+    rows = [
+        (row.name, row.status, duration(row.time_ns) if row.time_ns else "-", times(row.speedup))
+        for row in evaluation.benchmarks
+    ]
+    print_table(("benchmark", "status", "time", "speedup"), rows)
+    print(f"\nSpeedups of {evaluation.subject}: geometric means, with 95% confidence intervals")
+    contenders = [name for name in evaluation.speedups["all"] if name != "pytorch"]
+    families = [
+        (
+            family,
+            means["subject"].count,
+            *map(_mean, (*map(means.get, contenders), evaluation.pytorch_over_ours.get(family))),
+        )
+        for family, means in evaluation.speedups.items()
+    ]
+    print_table(("family", "programs", *contenders, "PyTorch's time over ours"), families)
+    print("\nFailures: " + ", ".join(f"{name} {evaluation.speedups['all'][name].failures}" for name in contenders))
+
+
+def _mean(mean: Mean | None) -> str:
+    if mean is None:
+        return times(None)
+    return times(mean.geomean) + (f" ({mean.low:.2f} to {mean.high:.2f})" if mean.low else "")

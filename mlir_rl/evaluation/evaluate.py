@@ -1,0 +1,100 @@
+"""Timing a subject's schedules afresh, beside blind searches with as many measurements, and beside PyTorch."""
+
+import importlib.metadata
+import platform
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass
+
+from tqdm import tqdm
+
+from mlir_rl.benchmarks.benchmark import Benchmark
+from mlir_rl.env.rewards import speedup
+from mlir_rl.evaluation.means import pytorch_means, speedup_means
+from mlir_rl.evaluation.peer import PyTorchPeer
+from mlir_rl.evaluation.record import Evaluation, Outcome, Row
+from mlir_rl.evaluation.subjects import Proposal, Subject, Trial, of_method
+from mlir_rl.machine import host
+from mlir_rl.measure.cache import toolchain
+from mlir_rl.measure.meter import Meter
+from mlir_rl.tuning.peak import measure_peak
+
+BASELINES = ("random", "greedy")
+_PACKAGES = ("mlir-rl", "numpy", "torch")
+
+
+@dataclass(frozen=True)
+class Protocol:
+    threads: int | None = None
+    measurements: int | None = None
+    seed: int = 0
+    baselines: bool = True
+    pytorch: bool = True
+
+
+def evaluate(subject: Subject, benchmarks: Sequence[Benchmark], protocol: Protocol) -> Evaluation:
+    menu = subject.menu.on(protocol.threads or subject.menu.threads)
+    measurements = protocol.measurements or subject.measurements
+    with Meter() as meter, closing(PyTorchPeer(menu.threads)) as peer:
+        trials = [Trial(benchmark, meter, menu, measurements, protocol.seed) for benchmark in benchmarks]
+        for trial in trials:  # a bad file or schedule should show now, not an hour in
+            meter.check_fits(trial.benchmark.program)
+            if subject.names:
+                subject.propose(trial)
+        rows = [_row(subject, trial, protocol, peer) for trial in tqdm(trials, "Evaluating", leave=False)]
+        programs = [benchmark.program for benchmark in benchmarks]
+        # A roofline's roofs are the highest: the arithmetic of the narrowest type, and the nearest cache.
+        peaks = [
+            measure_peak(min(programs, key=key), menu.threads, meter)
+            for key in (lambda each: each.signature.bytes, lambda each: "f64" in each.code)
+        ]
+    versions = {name: importlib.metadata.version(name) for name in _PACKAGES}
+    return Evaluation(
+        format=1,
+        subject=subject.name,
+        checkpoint_sha256=subject.checkpoint_sha256,
+        machine=host().key,
+        versions=versions | {"python": platform.python_version(), "toolchain": toolchain()},
+        threads=menu.threads,
+        seed=protocol.seed,
+        peak_gflops=max(peak.gflops for peak in peaks),
+        peak_gibps=max(peak.gibps for peak in peaks),
+        speedups=speedup_means(rows),
+        pytorch_over_ours=pytorch_means(rows),
+        benchmarks=rows,
+    )
+
+
+def _row(subject: Subject, trial: Trial, protocol: Protocol, peer: PyTorchPeer) -> Row:
+    program = trial.benchmark.program
+    root_ns = trial.meter.root(program, afresh=True).result().time_ns
+    proposal = subject.propose(trial)
+    outcome = _timed(proposal, trial, root_ns)
+    baselines = {
+        name: _timed(of_method(name).propose(trial), trial, root_ns) for name in BASELINES * protocol.baselines
+    }
+    return Row(
+        **outcome.model_dump(),
+        name=trial.benchmark.name,
+        family=program.family,
+        program=program.code,
+        flops=program.flops,
+        bytes=program.signature.bytes,
+        root_time_ns=root_ns,
+        baselines=baselines,
+        calls=peer.calls(proposal.plan) if protocol.pytorch and outcome.status == "ok" else None,
+    )
+
+
+def _timed(proposal: Proposal, trial: Trial, root_ns: int | None) -> Outcome:
+    """Alone on the machine, and not from the cache: the best of many noisy times is too low."""
+    plan = proposal.plan
+    measurement = trial.meter.submit(plan, trial.menu.threads, afresh=True).result()
+    return Outcome(
+        status=measurement.status,
+        detail=measurement.detail,
+        schedule=str(plan.schedule),
+        time_ns=measurement.time_ns,
+        speedup=speedup(measurement, root_ns),
+        measurements=proposal.measurements,
+    )

@@ -1,0 +1,96 @@
+"""An evaluation as it is stored. It holds each program and schedule, so anyone can replay it."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BaseModel, Field, PositiveInt, TypeAdapter, ValidationError
+
+from mlir_rl.errors import MlirRLError
+from mlir_rl.files import read_json, write_text
+from mlir_rl.measure.job import Status
+
+FORMAT_VERSION = 1
+FILE_NAME = "evaluation.json"
+SUBJECT, PYTORCH, ALL = "subject", "pytorch", "all"
+_Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+_Valid = TypeVar("_Valid")
+
+
+class Outcome(BaseModel):
+    status: Status
+    detail: str = ""
+    schedule: str
+    time_ns: PositiveInt | None
+    speedup: _Positive | None
+    measurements: int
+    """How many schedules were measured to choose this one."""
+
+
+class Calls(BaseModel):
+    """Our kernel and eager PyTorch, called from Python in turns."""
+
+    our_time_ns: _Positive
+    pytorch_time_ns: _Positive
+
+
+class Row(Outcome):
+    name: str
+    family: str
+    program: str
+    flops: int
+    bytes: int
+    root_time_ns: PositiveInt | None
+    baselines: dict[str, Outcome]
+    calls: Calls | None
+
+    def speedups(self) -> dict[str, float | None]:
+        """Of everything that was tried on this program. None is a failure."""
+        found = {SUBJECT: self.speedup} | {name: outcome.speedup for name, outcome in self.baselines.items()}
+        return found | (
+            {PYTORCH: self.root_time_ns / self.calls.pytorch_time_ns} if self.calls and self.root_time_ns else {}
+        )
+
+
+class Mean(BaseModel):
+    """A geometric mean over the programs that did not fail, with its 95% confidence interval."""
+
+    geomean: _Positive | None
+    low: _Positive | None
+    high: _Positive | None
+    count: int
+    failures: int
+
+
+class Evaluation(BaseModel):
+    format: Literal[1]
+    subject: str
+    checkpoint_sha256: str | None
+    machine: str
+    versions: dict[str, str]
+    threads: PositiveInt
+    seed: int
+    peak_gflops: _Positive
+    peak_gibps: _Positive
+    speedups: dict[str, dict[str, Mean]]
+    """By family, and then by contender."""
+    pytorch_over_ours: dict[str, Mean]
+    benchmarks: list[Row] = Field(min_length=1)
+
+    def write(self, path: Path) -> None:
+        write_text(path, self.model_dump_json(indent=2) + "\n")
+
+
+def read_evaluation(path: Path) -> Evaluation:
+    return validated(Evaluation, read_json(path), path)
+
+
+def validated(kind: type[_Valid], contents: Any, path: Path) -> _Valid:
+    version = contents.get("format") if isinstance(contents, dict) else None
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        cause = f"it is in format {version}, and this release reads up to {FORMAT_VERSION}; upgrade mlir-rl"
+        raise MlirRLError(f"{path}: {cause}")
+    try:
+        return TypeAdapter(kind).validate_python(contents)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise MlirRLError(f"{path}: {'.'.join(map(str, first['loc'])) or 'its contents'}: {first['msg']}") from None

@@ -1,0 +1,60 @@
+"""One self-contained HTML page for a set of runs, and its figures as CSV."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import jinja2
+
+from mlir_rl.compiler.op_counts import OpCountDiff, op_count_diff
+from mlir_rl.evaluation import plots, tables
+from mlir_rl.evaluation.record import Row
+from mlir_rl.evaluation.tables import Run
+from mlir_rl.files import write_text
+from mlir_rl.ir.program import Program
+from mlir_rl.schedule.render import render_all
+from mlir_rl.schedule.schedule import Plan, Schedule
+from mlir_rl.units import duration
+
+
+class _Details(NamedTuple):
+    row: Row
+    nest: str
+    op_counts: OpCountDiff
+
+
+def write_report(runs: Sequence[Run], folder: Path) -> list[Path]:
+    details = {run.name: [_details(row, run) for row in run.evaluation.benchmarks] for run in runs}
+    curves = defaultdict(list)
+    for run in runs:
+        if run.curve:
+            curves[run.setting].append(run.curve)
+    pages = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "."), autoescape=True, undefined=jinja2.StrictUndefined
+    )
+    pages.filters |= {"duration": duration, "uri": plots.data_uri}
+    page = folder / "report.html"
+    write_text(page, pages.get_template(page.name).render(runs=runs, details=details, curves=curves, plots=plots))
+    op_counts = [
+        {"run": name, "name": row.name, "op": op, "count": count, "change": 0 if change == "=" else int(change)}
+        for name, benchmarks in details.items()
+        for row, _, diff in benchmarks
+        for op, count, change in diff
+    ]
+    sheets = {
+        folder / "curves.csv": list(tables.curve_rows(runs)),
+        folder / "families.csv": list(tables.family_rows(runs)),
+        folder / "benchmarks.csv": list(tables.benchmark_rows(runs)),
+        folder / "op_counts.csv": op_counts,
+    }
+    for path, rows in sheets.items():
+        if rows:
+            tables.write_csv(path, rows)
+    return [page, *(path for path, rows in sheets.items() if rows)]
+
+
+def _details(row: Row, run: Run) -> _Details:
+    plan = Plan.of(Program.from_text(row.program, name=f"{run.name}: {row.name}"), Schedule.parse(row.schedule))
+    diff = op_count_diff(plan, run.evaluation.threads) if row.status == "ok" else ()
+    return _Details(row, render_all(plan.state), diff)

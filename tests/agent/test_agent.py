@@ -1,0 +1,91 @@
+from random import Random
+
+import pytest
+import torch
+
+import mlir_rl
+from mlir_rl import MlirRLError, Schedule
+from mlir_rl.agent import checkpoint
+from mlir_rl.agent.agent import Agent, load_agent
+from mlir_rl.agent.cost_model import CostModel, Timings
+from mlir_rl.agent.imitation import imitation_loss, lesson_from, retrace
+from mlir_rl.benchmarks import operators
+from mlir_rl.env.actions import make_menu
+from mlir_rl.machine import host
+from mlir_rl.schedule.cursor import Cursor
+from mlir_rl.schedule.schedule import Plan
+from tests.support import FORMATS, HAZARDS, POLICY, arguments_for, assert_close, hazard, menu, random_plan
+
+MATMUL = operators.matmul(61, 100, 90).program
+
+
+def fit(network, loss, steps):
+    optimizer = torch.optim.Adam(network.parameters(), 3e-3)
+    for _ in range(steps):
+        optimizer.zero_grad()
+        loss().backward()
+        optimizer.step()
+
+
+def test_a_policy_in_format_1_gives_first_answers_that_are_right():
+    agent = load_agent(POLICY)
+    for name, expected in HAZARDS.items():
+        program = hazard(name)
+        schedule, arguments = agent.first_answer(Plan.of(program), 1).schedule, arguments_for(program)
+        assert_close(mlir_rl.compile(program, schedule)(*arguments), expected(*arguments), schedule)
+
+
+def test_loading_and_sampling_leave_the_callers_torch_alone():
+    state, threads = torch.get_rng_state(), torch.get_num_threads()
+    load_agent(POLICY).samples(Plan.of(MATMUL), 1, 4, seed=0)
+    assert torch.equal(torch.get_rng_state(), state)
+    assert torch.get_num_threads() == threads
+
+
+def test_a_runs_checkpoint_guides_a_search():
+    result = mlir_rl.optimize(MATMUL, 20, policy=FORMATS / "checkpoint-v1.pt", measurements=3)
+    a, b = arguments_for(MATMUL)
+    assert_close(result.kernel(a, b), a @ b)
+
+
+def test_a_checkpoint_for_other_spaces_is_refused(tmp_path):
+    checkpoint.save(tmp_path / "other.pt", Agent.untrained(make_menu(["tile"], [2, 4], 12, 6, 1), 8).contents())
+    with pytest.raises(MlirRLError, match=r"other\.pt: it is for other spaces"):
+        mlir_rl.optimize(MATMUL, 0, policy=tmp_path / "other.pt")
+
+
+@pytest.mark.parametrize("name", HAZARDS)
+def test_retracing_leads_to_the_same_schedule(name):
+    program = hazard(name)
+    for seed in range(8):
+        schedule, cursor = random_plan(program, seed, 2).schedule, Cursor(Plan.of(program), menu(2))
+        list(retrace(cursor, schedule))
+        assert (cursor.done, cursor.plan.schedule) == (True, schedule)
+
+
+def test_imitation_teaches_the_fastest_schedule():
+    torch.manual_seed(0)
+    texts = ("operation_1: fuse(operation_0) tile(d1=32) vectorize(d1=16, d0=6)", "operation_1: vectorize(d2=8)")
+    fast, slow = (Plan.of(MATMUL, Schedule.parse(text)).schedule for text in texts)
+    agent, lesson = (
+        Agent.untrained(menu(), 32),
+        lesson_from(Plan.of(MATMUL), [(slow, 200), (fast, 100)], menu(), host()),
+    )
+    fit(agent.policy, lambda: imitation_loss(agent.policy, [lesson]), 100)
+    assert agent.first_answer(Plan.of(MATMUL), 1).schedule == fast
+
+
+def test_the_cost_model_learns_times_that_the_rough_estimate_misses():
+    torch.manual_seed(0)
+    model, random = CostModel(), Random(0)
+    states = [random_plan(MATMUL, seed).state for seed in range(12)]
+    timed = [(state, model.cycles(state, host(), 1) * random.uniform(1, 3)) for state in states]
+
+    def spread():
+        ratios = [model.cycles(state, host(), 1) / time for state, time in timed]
+        return max(ratios) / min(ratios)
+
+    assert spread() > 1.8
+    timings = Timings.of(timed, host(), 1)
+    fit(model, lambda: model.loss([timings]), 300)
+    assert spread() < 1.3

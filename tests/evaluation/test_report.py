@@ -1,0 +1,62 @@
+import csv
+import json
+import re
+import shutil
+
+import pytest
+
+from mlir_rl.agent import checkpoint
+from mlir_rl.evaluation.subjects import digest
+from tests.support import FORMATS, command, refusal
+
+HOSTILE = '=1+1 <script>$\\x$"</script>'
+
+
+def rows_of(path):
+    with path.open(newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def stored_run(folder, *overrides):
+    (folder / ".hydra").mkdir(parents=True)
+    (folder / ".hydra" / "overrides.yaml").write_text(json.dumps(overrides))
+    shutil.copy(FORMATS / "checkpoint-v1.pt", folder / checkpoint.FILE_NAME)
+    evaluation = json.loads((FORMATS / "evaluation-v1.json").read_text())
+    evaluation["checkpoint_sha256"] = digest(folder / checkpoint.FILE_NAME)
+    evaluation["benchmarks"][0]["name"] = HOSTILE
+    (folder / "evaluation.json").write_text(json.dumps(evaluation))
+    return evaluation
+
+
+def test_a_sweep_gives_one_page_that_needs_no_other_file_and_keeps_names_as_text(capsys, tmp_path):
+    for job, overrides in enumerate((["seed=0", "agent.lr=0.1"], ["seed=1", "agent.lr=0.1"], [HOSTILE])):
+        evaluation = stored_run(tmp_path / "sweep" / str(job), *overrides)
+    command(capsys, "report", tmp_path / "sweep")
+    report = tmp_path / "sweep" / "report"
+    page, first = (report / "report.html").read_text(), evaluation["benchmarks"][0]
+    assert "<script" not in page
+    assert all(link.startswith(("data:", "#")) for link in re.findall('(?:src|href)="([^"]*)', page))
+    assert page.count("<img") == 1 + 2 * 3
+    assert first["schedule"] in page
+    assert "in registers" in page
+    row = rows_of(report / "benchmarks.csv")[0]
+    assert (row["name"], float(row["speedup"])) == (f"'{HOSTILE}", first["speedup"])
+    assert [row["setting"] for row in rows_of(report / "curves.csv")] == ["agent.lr=0.1"] * 2 + [f"'{HOSTILE}"]
+    assert ("linalg.matmul", "-1") in [(row["op"], row["change"]) for row in rows_of(report / "op_counts.csv")]
+    whole = next(
+        row for row in rows_of(report / "families.csv") if (row["family"], row["figure"]) == ("all", "subject")
+    )
+    assert float(whole["low"]) == evaluation["speedups"]["all"]["subject"]["low"]
+
+
+def test_a_run_is_evaluated_again_once_its_checkpoint_has_changed(capsys, matmul_file, tmp_path):
+    old, path = stored_run(tmp_path / "run"), tmp_path / "run" / checkpoint.FILE_NAME
+    checkpoint.save(path, checkpoint.load(path) | {"environment": {"files": [str(matmul_file)]}})
+    command(capsys, "report", tmp_path / "run", "--out", tmp_path / "out")
+    assert [row["name"] for row in rows_of(tmp_path / "out" / "benchmarks.csv")] == ["mine"]
+    assert [json.loads(kept.read_text()) for kept in path.parent.glob("evaluation-*.json")] == [old]
+
+
+@pytest.mark.parametrize(("name", "cause"), [(".", "holds no run"), ("absent", "No such file")])
+def test_a_place_without_results_is_refused(capsys, tmp_path, name, cause):
+    assert cause in refusal(capsys, "report", tmp_path / name)
