@@ -1,9 +1,9 @@
-# A trained policy and cost model, taught further on your own programs.
+# The shipped policy and cost model, or those of `init`, taught further on your own programs.
 defaults:
   - train
   - _self_
 
-init: ???
+init: shipped
 teacher:
   programs: 32
   measurements: 64

@@ -1,4 +1,4 @@
-# A policy and a cost model for any program, learned from searches on the mixed suite.
+# The shipped policy and cost model, learned from searches on the mixed suite. docs/training.md has the later stretches.
 defaults:
   - train
   - _self_
@@ -8,7 +8,7 @@ env:
 agent:
   hidden: 128
 teacher:
-  programs: 2000
-  final_updates: 2
+  programs: 700
+  final_updates: 0
 episodes: 0
 resume: true

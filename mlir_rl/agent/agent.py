@@ -61,7 +61,7 @@ class Agent:
     def cycles(self, state: State, threads: int) -> float:
         return self.cost_model.cycles(state, host(), threads)
 
-    def first_answer(self, root: Plan, threads: int) -> Plan:
+    def likeliest(self, root: Plan, threads: int) -> Plan:
         return self._walked(root, threads, 1, None)[0]
 
     def samples(self, root: Plan, threads: int, count: int, seed: int) -> list[Plan]:

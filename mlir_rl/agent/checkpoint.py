@@ -17,10 +17,14 @@ FORMAT_VERSION = 1
 FILE_NAME = "checkpoint.pt"
 POLICY_FILE_NAME = "policy.pt"
 """A checkpoint with the networks alone."""
+SHIPPED = "shipped"
+"""Names the policy in the package. A file or folder of that name is `./shipped`."""
 
 
 def locate(policy: AnyPath) -> Path:
-    """A file, or a run's folder."""
+    """A file, a run's folder, or `SHIPPED`."""
+    if policy == SHIPPED:
+        return Path(__file__).with_name(POLICY_FILE_NAME)
     return Path(policy) / FILE_NAME if os.path.isdir(policy) else Path(policy)
 
 

@@ -27,7 +27,7 @@ _SELECTING = ("suite", "files", "benchmarks_folder_path", "json_file")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     kinds = "a checkpoint or its run's folder, a search method, or a .json file of schedules"
-    parser.add_argument("subject", help=kinds)
+    parser.add_argument("subject", nargs="?", default="shipped", help=f"{kinds}; default: the shipped policy")
     parser.add_argument("--suite", type=str.lower, choices=SUITES, help="default: the checkpoint's, else operators")
     parser.add_argument("--split", type=str.lower, choices=SPLITS, default="eval")
     parser.add_argument("--files", nargs="+", metavar="FILE", help="your own programs instead")
@@ -35,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json-file", metavar="FILE", help="the JSON that lists that folder's benchmarks")
     parser.add_argument("--only", default="*", metavar="PATTERN", help="of the benchmarks' names, such as 'matmul*'")
     parser.add_argument("--measurements", type=count, metavar="N", help="a program; default: 1, and 32 for a search")
-    parser.add_argument("--policy", metavar="PATH", help="the checkpoint that guides the method guided")
+    parser.add_argument("--policy", metavar="PATH", help="for the method guided; default: the shipped policy")
     parser.add_argument("--threads", type=count, help="default: those of the checkpoint or the file, else 1")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--without", nargs="+", type=str.lower, choices=("baselines", "pytorch"), default=[])

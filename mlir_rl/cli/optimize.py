@@ -7,7 +7,7 @@ from mlir_rl.compiler.export import export, prepare_folder
 from mlir_rl.ir.program import Program
 from mlir_rl.measure.meter import Meter
 from mlir_rl.schedule.schedule import Plan
-from mlir_rl.search.methods import METHODS
+from mlir_rl.search.methods import GUIDED, METHODS
 from mlir_rl.tuning.optimize import optimize
 from mlir_rl.tuning.peak import gibps, measure_peak
 from mlir_rl.units import duration, times
@@ -18,8 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_kernel_arguments(parser)
     parser.add_argument("--budget", type=float, default=30, metavar="SECONDS", help="default: 30; 0 for no search")
     parser.add_argument("--measurements", type=count, metavar="N", help="also stop after this many schedules")
-    parser.add_argument("--method", type=str.lower, choices=METHODS, help="default: evolutionary; guided with --policy")
-    parser.add_argument("--policy", metavar="PATH", help="a checkpoint, or its run's folder, to guide the search")
+    parser.add_argument("--method", type=str.lower, choices=METHODS, default=GUIDED, help="default: guided")
+    parser.add_argument("--policy", metavar="PATH", help="a checkpoint or its run's folder; default: the shipped one")
     parser.add_argument("--seed", type=int, default=0)
 
 

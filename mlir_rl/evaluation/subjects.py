@@ -65,7 +65,7 @@ def find_subject(name: str, policy: AnyPath | None = None) -> Subject:
         return of_method(name.lower(), policy)
     if policy is not None:
         raise MlirRLError(f"--policy is for the method guided; to evaluate {policy} alone, give it in place of {name}")
-    if not Path(name).exists():
+    if name != checkpoint.SHIPPED and not Path(name).exists():
         raise MlirRLError(f"{name}: there is no such file, and the methods are {', '.join(METHODS)}")
     return _of_schedules(Path(name)) if name.lower().endswith(".json") else of_checkpoint(name)
 
@@ -79,7 +79,7 @@ def of_method(method: str, policy: AnyPath | None = None) -> Subject:
         search.run(METHODS[method])
         return _best(search)
 
-    sha256 = digest(checkpoint.locate(policy)) if policy else None
+    sha256 = digest(checkpoint.locate(policy or checkpoint.SHIPPED)) if guide else None
     return Subject(f"{method} search", propose, measurements=SEARCH_MEASUREMENTS, checkpoint_sha256=sha256)
 
 
@@ -97,7 +97,7 @@ def of_checkpoint(name: AnyPath) -> Subject:
 
     def propose(trial: Trial) -> Proposal:
         root, threads = Plan.of(trial.benchmark.program), trial.menu.threads
-        first = agent.first_answer(root, threads)
+        first = agent.likeliest(root, threads)
         if trial.measurements == 1:
             return Proposal(first, 1)
         search = trial.search(guide=None)

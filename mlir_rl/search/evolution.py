@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from mlir_rl.schedule.schedule import Plan, Schedule
 from mlir_rl.search.driver import Batches, Search
-from mlir_rl.search.space import Space, niche
+from mlir_rl.search.space import Guide, Space, niche
 
 _KEPT_PER_NICHE = 3
 _NICHES = 48
@@ -35,6 +35,14 @@ class Nursery:
             parents = [random.choice(_favouring_first(self._ranked, random))[1] for _ in range(2)]
             self.add(space.crossed(*parents) if random.random() < 0.1 else space.mutated(parents[0]))
 
+    def consult(self, guide: Guide) -> Plan:
+        """Add the policy's schedules, and give its likeliest."""
+        space = self._space
+        likeliest = guide.likeliest(space.root, space.menu.threads)
+        for plan in (likeliest, *guide.samples(space.root, space.menu.threads, _SAMPLES, space.random.getrandbits(32))):
+            self.add(plan)
+        return likeliest
+
     def add(self, plan: Plan) -> None:
         if plan.schedule not in self._seen:
             self._seen.add(plan.schedule)
@@ -56,15 +64,12 @@ class Nursery:
 
 
 def evolutionary(search: Search) -> Batches:
-    """With a guide, it starts from the policy's first answer and samples, and the estimate is the cost model's."""
+    """With a guide, it starts from the policy's schedules, and the estimate is the cost model's."""
     space, budget = search.space, search.budget
     nursery = Nursery(space)
     if guide := space.guide:
-        first = guide.first_answer(space.root, space.menu.threads)
-        samples = guide.samples(space.root, space.menu.threads, _SAMPLES, space.random.getrandbits(32))
-        for plan in (first, *samples):
-            nursery.add(plan)
-        yield [first, *nursery.promising(search, 4)]
+        likeliest = nursery.consult(guide)
+        yield [*nursery.promising(search, 4), likeliest]
     for number in budget.thoughts(int(min(5000, 20 * budget.measurements)), 0.12):
         nursery.breed(number)
     yield nursery.promising(search, 10 if guide else 20)

@@ -19,8 +19,6 @@ from mlir_rl.tuning.network import timed_blocks, tune_blocks
 from mlir_rl.tuning.progress import progress_bar
 from mlir_rl.tuning.single import Setting, tune_whole
 
-_UNGUIDED = "evolutionary"
-
 
 @dataclass(frozen=True)
 class Result:
@@ -44,17 +42,16 @@ def optimize(
     threads: int = 1,
     *,
     policy: AnyPath | None = None,
-    method: str | None = None,
+    method: str = GUIDED,
     measurements: int | None = None,
     seed: int = 0,
     progress: bool = True,
 ) -> Result:
     """Search for `budget` seconds, or until `measurements` schedules have been tried. 0 takes the first answer.
 
-    `policy` is a checkpoint, or its run's folder, whose policy and cost model guide the search.
+    `policy` is a checkpoint, or its run's folder, that guides the search in place of the shipped one.
     Timing the root comes first, and is outside the budget. The result is checked against the root, and never slower.
     """
-    method = method or (_UNGUIDED if policy is None else GUIDED)
     _check(program, budget, method, measurements)
     menu = replace(default_menu(threads), max_loops=MAX_LOOPS, max_operands=MAX_LOOPS)
     guide = guide_for(method, policy)
@@ -81,11 +78,11 @@ def guide_for(method: str, policy: AnyPath | None) -> Guide | None:
         if policy is not None:
             raise MlirRLError(f"policy is for the method {GUIDED}; {method} search uses none")
         return None
-    if policy is None:
-        raise MlirRLError(f"the method {GUIDED} needs a policy: a checkpoint, or its run's folder")
-    from mlir_rl.agent.agent import load_agent  # imports torch, which the other methods need not wait for
+    # These import torch, which the other methods need not wait for.
+    from mlir_rl.agent.agent import load_agent
+    from mlir_rl.agent.checkpoint import SHIPPED
 
-    return load_agent(policy)
+    return load_agent(SHIPPED if policy is None else policy)
 
 
 def _check(program: Program, budget: float, method: str, measurements: int | None) -> None:

@@ -55,15 +55,13 @@ def tune_whole(program: Program, setting: Setting, budget: Budget, report: Repor
 
 def guess(search: Search, meter: Meter, afresh: bool = False) -> None:
     """Measure one likely schedule, whatever is left of the budget."""
-    space = search.space
+    space, nursery = search.space, Nursery(search.space)
     if space.guide:
-        plans = [space.guide.first_answer(space.root, space.menu.threads)]
+        nursery.consult(space.guide)
     else:
-        nursery = Nursery(space)
         for number in replace(_FIRST_GUESS, started=time.monotonic()).thoughts(1000, 1):
             nursery.breed(number)
-        plans = nursery.promising(search, 1)
-    for plan in plans:
+    for plan in nursery.promising(search, 1):
         search.record(plan, meter.submit(plan, space.menu.threads, afresh and bool(plan.schedule.steps)).result())
 
 

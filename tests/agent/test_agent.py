@@ -27,12 +27,18 @@ def fit(network, loss, steps):
         optimizer.step()
 
 
-def test_a_policy_in_format_1_gives_first_answers_that_are_right():
-    agent = load_agent(POLICY)
+@pytest.mark.parametrize(("policy", "threads"), [(checkpoint.SHIPPED, 1), (checkpoint.SHIPPED, 2), (POLICY, 1)])
+def test_likeliest_schedules_are_right(policy, threads):
+    agent = load_agent(policy)
     for name, expected in HAZARDS.items():
         program = hazard(name)
-        schedule, arguments = agent.first_answer(Plan.of(program), 1).schedule, arguments_for(program)
-        assert_close(mlir_rl.compile(program, schedule)(*arguments), expected(*arguments), schedule)
+        schedule, arguments = agent.likeliest(Plan.of(program), threads).schedule, arguments_for(program)
+        assert_close(mlir_rl.compile(program, schedule, threads)(*arguments), expected(*arguments), schedule)
+
+
+def test_the_shipped_policy_is_small_and_vectorizes_an_unseen_matmul():
+    assert checkpoint.locate(checkpoint.SHIPPED).stat().st_size < 5e6
+    assert "vectorize" in str(load_agent(checkpoint.SHIPPED).likeliest(Plan.of(MATMUL), 1).schedule)
 
 
 def test_loading_and_sampling_leave_the_callers_torch_alone():
@@ -72,7 +78,7 @@ def test_imitation_teaches_the_fastest_schedule():
         lesson_from(Plan.of(MATMUL), [(slow, 200), (fast, 100)], menu(), host()),
     )
     fit(agent.policy, lambda: imitation_loss(agent.policy, [lesson]), 100)
-    assert agent.first_answer(Plan.of(MATMUL), 1).schedule == fast
+    assert agent.likeliest(Plan.of(MATMUL), 1).schedule == fast
 
 
 def test_the_cost_model_learns_times_that_the_rough_estimate_misses():

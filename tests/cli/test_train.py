@@ -9,8 +9,9 @@ from torch.nn.utils import parameters_to_vector
 
 import mlir_rl
 from mlir_rl.agent.agent import load_agent
+from mlir_rl.agent.checkpoint import SHIPPED
 from mlir_rl.evaluation.summary import FILE_NAME, read_summary
-from tests.support import FORMATS, POLICY, arguments_for, assert_close, refusal
+from tests.support import FORMATS, arguments_for, assert_close, refusal
 
 TRAIN = Path(__file__).parents[2] / "train.py"
 
@@ -41,20 +42,13 @@ def test_a_run_leaves_its_results_and_resumes(matmul_file, tmp_path):
     assert read_summary(folder)["episodes"] == 12
 
 
-def test_fine_tuning_goes_on_from_a_policy_and_resumes(matmul_file, tmp_path):
-    arguments = (
-        "--config-name",
-        "finetune",
-        f"init={POLICY}",
-        "hydra.run.dir=run",
-        "teacher.measurements=4",
-        "resume=true",
-    )
+def test_fine_tuning_goes_on_from_the_shipped_policy_and_resumes(matmul_file, tmp_path):
+    arguments = ("--config-name", "finetune", "hydra.run.dir=run", "teacher.measurements=4", "resume=true")
     for programs in (1, 2):
         finished = train(matmul_file, *arguments, f"teacher.programs={programs}")
         assert finished.returncode == 0, finished.stderr
         assert read_summary(tmp_path / "run")["schedules_tried"] == 4 * programs
-    tuned, given = (parameters_to_vector(load_agent(each).policy.parameters()) for each in (tmp_path / "run", POLICY))
+    tuned, given = (parameters_to_vector(load_agent(each).policy.parameters()) for each in (tmp_path / "run", SHIPPED))
     assert 0 < (tuned - given).abs().max() < 0.01
     program = mlir_rl.Program.from_file(matmul_file)
     a, b = arguments_for(program)

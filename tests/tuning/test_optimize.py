@@ -11,7 +11,7 @@ from mlir_rl.measure.job import Measurement
 from mlir_rl.measure.meter import Meter
 from mlir_rl.schedule.schedule import Plan, Schedule
 from mlir_rl.search.driver import Search
-from tests.support import POLICY, arguments_for, assert_close, command, refusal
+from tests.support import arguments_for, assert_close, command, refusal
 
 PROGRAM = operators.matmul(61, 100, 90).program
 A, B = arguments_for(PROGRAM)
@@ -19,9 +19,7 @@ A, B = arguments_for(PROGRAM)
 
 @pytest.mark.parametrize(("method", "threads"), [("guided", 2), ("evolutionary", 2), ("greedy", 1), ("random", 1)])
 def test_the_kernel_is_right_and_no_slower_than_the_root(method, threads):
-    result = mlir_rl.optimize(
-        PROGRAM, 10, threads, method=method, policy=POLICY if method == "guided" else None, measurements=5
-    )
+    result = mlir_rl.optimize(PROGRAM, 10, threads, method=method, measurements=5)
     assert_close(result.kernel(A, B), A @ B)
     assert result.speedup == result.root_time_ns / result.time_ns >= 1
     assert 0 < result.measurements <= 5
@@ -71,7 +69,7 @@ def test_ctrl_c_gives_the_best_so_far(monkeypatch):
         {"threads": 0},
         {"method": "magic"},
         {"measurements": 0},
-        {"method": "guided"},
+        {"policy": "shipped", "method": "random"},
     ],
 )
 def test_a_bad_argument_is_named(wrong):
