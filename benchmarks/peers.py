@@ -23,8 +23,10 @@ from mlir_rl.baselines.contender import TURN_SECONDS, Case, Contender, Contender
 from mlir_rl.baselines.problem import Problem, recognize
 from mlir_rl.benchmarks.benchmark import Benchmark
 from mlir_rl.benchmarks.kernel_list import AGAINST_TVM, kernel_list
+from mlir_rl.compiler.kernel import Kernel
 from mlir_rl.ir.bindings import fresh_context, parse, run_passes
 from mlir_rl.machine import host
+from mlir_rl.search.methods import GUIDED, METHODS
 
 ROUNDS = 15
 MODULES = {OURS: "ours", "PyTorch": "pytorch", "IREE": "iree_cpu", "TVM": "metaschedule"}
@@ -47,13 +49,18 @@ def generalized(code: str) -> str:
         return str(module)
 
 
-def compare(benchmark: Benchmark, contenders: dict[str, Contender], options: argparse.Namespace) -> dict[str, Any]:
-    program, threads, random = benchmark.program, options.threads, np.random.default_rng(0)
-    result = mlir_rl.optimize(program, options.budget, threads, progress=False)
+def case_of(benchmark: Benchmark, kernel: Kernel, threads: int) -> Case:
+    program, random = benchmark.program, np.random.default_rng(0)
     inputs = [random.standard_normal(each.shape).astype(each.dtype) for each in program.signature.arguments]
     # Chains of ops are no single library call. Their names say what PyTorch should do.
     problem = recognize(program) or Problem(re.split("_[0-9]", benchmark.name)[0])
-    case = Case(str(benchmark.source), problem, inputs, result.kernel(*inputs), threads, str(result.schedule))
+    return Case(str(benchmark.source), problem, inputs, kernel(*inputs), threads, str(kernel.schedule))
+
+
+def compare(benchmark: Benchmark, contenders: dict[str, Contender], options: argparse.Namespace) -> dict[str, Any]:
+    program, threads = benchmark.program, options.threads
+    result = mlir_rl.optimize(program, options.budget, threads, method=options.method, progress=False)
+    case = case_of(benchmark, result.kernel, threads)
     turns: dict[str, Turn] = {}
     missing = {}
     for name, contender in contenders.items():
@@ -78,6 +85,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--budget", type=float, default=30, help="seconds for each kernel")
+    parser.add_argument("--method", choices=METHODS, default=GUIDED)
     parser.add_argument("--tvm-factor", type=float, default=1, help="TVM's tuning time over ours")
     parser.add_argument("--benchdnn", default=shutil.which("benchdnn"), help="the path of oneDNN's benchdnn")
     parser.add_argument("--only", default="", metavar="REGEX", help="of the kernels' names")
