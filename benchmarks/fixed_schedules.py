@@ -13,7 +13,8 @@ from mlir_rl.measure.meter import Meter
 from mlir_rl.schedule.schedule import Plan, Schedule
 from mlir_rl.units import times
 
-REGISTER_TILES = ((16, 1), (16, 8), (32, 4), (32, 8), (64, 1), (64, 4), (64, 6))
+REGISTER_TILES = ((8, 8), (16, 1), (16, 4), (16, 6), (16, 8), (24, 4), (32, 4), (32, 8), (64, 1), (64, 4), (64, 6))
+"""Those that suit AVX2, and those that suit AVX-512."""
 LOOP_PAIRS = {
     "matmul": [(1, 0)],
     "batch_matmul": [(2, 1)],

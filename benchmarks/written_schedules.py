@@ -8,9 +8,13 @@ import torch
 
 import mlir_rl
 from mlir_rl.benchmarks import operators
+from mlir_rl.machine import host
 
-SMALL = "operation_1: fuse(operation_0) tile(d1=64) vectorize(d1=64, d0=6)"
-LARGE = "operation_1: fuse(operation_0) parallelize(d0=512) tile(d1=64, d2=128) vectorize(d1=64, d0=4)"
+# Six rows of this many floats fill three quarters of the vector registers.
+WIDTH = host().vector_registers // 8 * host().vector_bytes // 4
+TILES = f"pack(1) tile(d1={WIDTH}) vectorize(d1={WIDTH}, d0=6)"
+SMALL = f"operation_1: fuse(operation_0) {TILES}"
+LARGE = f"operation_1: fuse(operation_0) parallelize(d1=512) {TILES}"
 
 
 def interleaved(*calls: Callable[[], object], number: int) -> list[float]:
