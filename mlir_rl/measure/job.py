@@ -57,6 +57,9 @@ class Measurer(Protocol):
     def workers(self) -> int:
         """How many jobs run at once."""
 
+    def warm_up(self) -> None:
+        """Get ready for a job, without waiting."""
+
     def submit(self, job: Job) -> Future[Measurement]: ...
 
     def close(self) -> None:

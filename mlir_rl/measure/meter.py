@@ -54,6 +54,10 @@ class Meter:
         if refusal := self.limits.memory_refusal(program):
             raise ProgramError(refusal)
 
+    def warm_up(self) -> None:
+        """A worker takes half a second to start, which can pass while the caller thinks."""
+        self._opened().measurer.warm_up()
+
     def root(self, program: Program, afresh: bool = False) -> Future[Measurement]:
         """The unscheduled program's time on this machine, on one thread."""
         return self._opened().root(program, afresh)
@@ -109,7 +113,7 @@ class Meter:
 class _Open:
     def __init__(self, cache: Cache, measurer: Measurer, caching: bool) -> None:
         self.pid = os.getpid()
-        self.cache, self._measurer, self._caching = cache, measurer, caching
+        self.cache, self.measurer, self._caching = cache, measurer, caching
         self._lock = threading.RLock()
         self._running: dict[Job, Future[Measurement]] = {}
         self._failed_roots: dict[str, Measurement] = {}
@@ -126,7 +130,7 @@ class _Open:
         with self._lock:
             future = self._running.get(job)
             if future is None:
-                future = self._running[job] = _then(self._measurer.submit(job), partial(self._record, job))
+                future = self._running[job] = _then(self.measurer.submit(job), partial(self._record, job))
                 future.add_done_callback(lambda _: self._running.pop(job))
             return future
 

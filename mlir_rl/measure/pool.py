@@ -107,6 +107,11 @@ class LocalPool:
         self._unfinished = 0
         self._closed = False
 
+    def warm_up(self) -> None:
+        with self._lock:
+            self._staff(1)
+        self._process(0)
+
     def submit(self, job: Job) -> Future[Measurement]:
         future: Future[Measurement] = Future()
         with self._lock:
@@ -115,9 +120,7 @@ class LocalPool:
                 return future
             self._queue.put((job, future))
             self._unfinished += 1
-            if len(self._threads) < min(self.workers, self._unfinished):
-                self._threads.append(threading.Thread(target=self._serve, args=(len(self._threads),), daemon=True))
-                self._threads[-1].start()
+            self._staff(self._unfinished)
         return future
 
     def close(self) -> None:
@@ -134,6 +137,11 @@ class LocalPool:
         for thread in self._threads:
             if thread is not threading.current_thread():
                 thread.join()
+
+    def _staff(self, jobs: int) -> None:
+        if len(self._threads) < min(self.workers, jobs):
+            self._threads.append(threading.Thread(target=self._serve, args=(len(self._threads),), daemon=True))
+            self._threads[-1].start()
 
     def _serve(self, slot: int) -> None:
         while item := self._queue.get():

@@ -54,10 +54,11 @@ def optimize(
     """
     _check(program, budget, method, measurements)
     menu = replace(default_menu(threads), max_loops=MAX_LOOPS, max_operands=MAX_LOOPS)
-    guide = guide_for(method, policy)
     program.load_weights()  # if they are missing, say so before the search
     with Meter() as meter:
         meter.check_fits(program)
+        meter.warm_up()
+        guide = guide_for(method, policy)
         root = meter.root(program).result()
         if root.status != "ok":
             raise ProgramError(root.detail)

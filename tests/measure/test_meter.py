@@ -71,6 +71,16 @@ def test_a_worker_that_died_idle_costs_nothing_and_none_outlives_the_meter():
     assert not workers()
 
 
+@pytest.mark.parametrize("jobs", [0, 1])
+def test_warming_up_starts_the_worker_that_takes_the_first_job(jobs):
+    with Meter(workers=2) as meter:
+        meter.warm_up()
+        (early,) = psutil.Process().children()
+        assert [meter.root(PROGRAM).result().status for _ in range(jobs)] == ["ok"] * jobs
+        assert psutil.Process().children() == [early]
+    assert not psutil.Process().children()
+
+
 def test_buffers_past_the_memory_limit_are_never_allocated():
     with Meter() as meter:
         measurement = meter.root(Program.from_text(operators.add(1 << 20, 1 << 20).source, name="huge")).result()
