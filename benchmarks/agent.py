@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import mlir_rl
+from benchmarks.peer_report import GROUPS
 from benchmarks.peers import ROUNDS, case_of
 from mlir_rl.agent.agent import Agent, load_agent
 from mlir_rl.agent.checkpoint import SHIPPED
@@ -66,9 +67,9 @@ def own_cache(start: str | None = None) -> Iterator[str]:
         yield folder
 
 
-def rank_correlations(agent: Agent, benchmark: Benchmark, timed: dict[str, int]) -> dict[str, float]:
+def rank_correlations(agent: Agent, benchmark: Benchmark, timed: list[tuple[str, int]]) -> dict[str, float]:
     """Spearman's, of each model's cycles with the measured times."""
-    known = known_plans(benchmark.program, list(timed.items()))
+    known = known_plans(benchmark.program, timed)
     guesses = {
         "cost model": [agent.cycles(plan.state, 1) for plan, _ in known],
         "rough estimate": [estimated_cycles(plan.state, host(), 1) for plan, _ in known],
@@ -95,7 +96,7 @@ def compare(
                 schedules[name] = str(contestant(benchmark))
                 seconds[name] = time.monotonic() - start
                 with Meter() as meter:
-                    if len(timed := dict(meter.fastest(program, 1, _ALL))) >= _LEAST_TO_RANK:
+                    if len(timed := meter.fastest(program, 1, _ALL)) >= _LEAST_TO_RANK:
                         correlations[name] = rank_correlations(agent, benchmark, timed)
     case = case_of(benchmark, mlir_rl.compile(program, next(iter(schedules.values()))), 1)
     for name, contender in contenders.items():
@@ -109,7 +110,7 @@ def compare(
 def summarize(kernels: list[dict[str, Any]]) -> None:
     names = list(kernels[0]["ratios"])
     rows = [(each["name"], *(f"{each['ratios'][name]:.2f}" for name in names)) for each in kernels]
-    for title, family in {"all": "", "matmuls": "matmul", "convolutions": "conv"}.items():
+    for title, family in GROUPS.items():
         if members := [each["ratios"] for each in kernels if family in each["family"]]:
             means = (statistics.geometric_mean(each[name] for each in members) for name in names)
             rows.append((f"geometric mean, {title}", *(f"{mean:.2f}" for mean in means)))

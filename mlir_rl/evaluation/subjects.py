@@ -84,7 +84,7 @@ def of_method(method: str, policy: AnyPath | None = None) -> Subject:
 
 
 def of_checkpoint(name: AnyPath) -> Subject:
-    """Its first answer. With more measurements, the best of that and of samples."""
+    """Its likeliest schedule. With more measurements, the best of that and of samples."""
     path = checkpoint.locate(name)
     saved = checkpoint.load(path)
     selection = dict(saved.get("environment", {}))
