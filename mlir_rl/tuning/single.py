@@ -16,6 +16,8 @@ from mlir_rl.tuning.progress import Report
 _FINALISTS = 5
 _FIRST_GUESS = Budget(seconds=0.3)
 _CLOSE_TO_ROOT = 1.5
+_LONGEST_REPEATED_GUESS_NS = 15e6
+"""A first answer should come at once, and one long run varies little."""
 
 
 @dataclass(frozen=True)
@@ -62,12 +64,13 @@ def guess(search: Search, meter: Meter, afresh: bool = False) -> None:
         for number in replace(_FIRST_GUESS, started=time.monotonic()).thoughts(1000, 1):
             nursery.breed(number)
     for plan in nursery.promising(search, 1):
-        search.record(plan, meter.submit(plan, space.menu.threads, afresh and bool(plan.schedule.steps)).result())
+        careful = afresh and bool(plan.schedule.steps)
+        search.record(plan, meter.submit(plan, space.menu.threads, careful, _LONGEST_REPEATED_GUESS_NS).result())
 
 
 def _searching_seconds(budget: float) -> float:
     """The rest is for the finalists, and for compiling the winner."""
-    return budget - min(0.3 * budget, 1.5 + 0.03 * min(budget, 600))
+    return budget - min(0.2 * budget, 1.5 + 0.03 * min(budget, 600))
 
 
 def _confirmed(search: Search, meter: Meter, budget: Budget) -> tuple[Tried, float]:
