@@ -57,8 +57,8 @@ class Measurer(Protocol):
     def workers(self) -> int:
         """How many jobs run at once."""
 
-    def warm_up(self) -> None:
-        """Get ready for a job, without waiting."""
+    def warm_up(self, jobs: int) -> None:
+        """Get ready for this many jobs at once, without waiting."""
 
     def submit(self, job: Job) -> Future[Measurement]: ...
 

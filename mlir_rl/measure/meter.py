@@ -54,9 +54,9 @@ class Meter:
         if refusal := self.limits.memory_refusal(program):
             raise ProgramError(refusal)
 
-    def warm_up(self) -> None:
+    def warm_up(self, jobs: int) -> None:
         """A worker takes half a second to start, which can pass while the caller thinks."""
-        self._opened().measurer.warm_up()
+        self._opened().measurer.warm_up(jobs)
 
     def root(self, program: Program, afresh: bool = False) -> Future[Measurement]:
         """The unscheduled program's time on this machine, on one thread."""

@@ -107,10 +107,11 @@ class LocalPool:
         self._unfinished = 0
         self._closed = False
 
-    def warm_up(self) -> None:
-        with self._lock:
-            self._staff(1)
-        self._process(0)
+    def warm_up(self, jobs: int) -> None:
+        for slot in range(min(jobs, self.workers)):
+            with self._lock:
+                self._staff(slot + 1)
+            self._process(slot)
 
     def submit(self, job: Job) -> Future[Measurement]:
         future: Future[Measurement] = Future()

@@ -19,6 +19,8 @@ from mlir_rl.tuning.network import timed_blocks, tune_blocks
 from mlir_rl.tuning.progress import progress_bar
 from mlir_rl.tuning.single import Setting, tune_whole
 
+_FIRST_BATCH = 5
+
 
 @dataclass(frozen=True)
 class Result:
@@ -57,7 +59,7 @@ def optimize(
     program.load_weights()  # if they are missing, say so before the search
     with Meter() as meter:
         meter.check_fits(program)
-        meter.warm_up()
+        meter.warm_up(_FIRST_BATCH if budget else 1)
         guide = guide_for(method, policy)
         root = meter.root(program).result()
         if root.status != "ok":

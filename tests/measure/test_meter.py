@@ -74,7 +74,7 @@ def test_a_worker_that_died_idle_costs_nothing_and_none_outlives_the_meter():
 @pytest.mark.parametrize("jobs", [0, 1])
 def test_warming_up_starts_the_worker_that_takes_the_first_job(jobs):
     with Meter(workers=2) as meter:
-        meter.warm_up()
+        meter.warm_up(1)
         (early,) = psutil.Process().children()
         assert [meter.root(PROGRAM).result().status for _ in range(jobs)] == ["ok"] * jobs
         assert psutil.Process().children() == [early]
