@@ -1,11 +1,18 @@
 """The timing protocol."""
 
+import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 _SHORTEST_UNREPEATED_NS = 2e6
 """Below this, a first run says more about cold caches than about the code."""
+_LONGEST_REPEATED_NS = 2e9
+"""Above this, a disturbance is a small part of a run, and repeating it costs too much."""
+_MOST_ROUNDS = 3
+_STEADY_SPREAD = 1.2
+_LEAST_CPU_SHARE = 0.95
+_CLOCK_SLACK_NS = 2000
 
 
 class Effort(NamedTuple):
@@ -21,19 +28,48 @@ ROOT = Effort(0.05, 5, 0.25)
 CAREFUL = Effort(0.1, 7, 0.6)
 
 
-def time_once(call: Callable[[], object]) -> int:
-    start = time.perf_counter_ns()
+class Run(NamedTuple):
+    ns: int
+    preempted: bool = False
+    """Whether something else had the core for part of it."""
+
+
+def time_once(call: Callable[[], object]) -> Run:
+    cpu_start, start = time.process_time_ns(), time.perf_counter_ns()
     call()
-    return time.perf_counter_ns() - start
+    elapsed = time.perf_counter_ns() - start
+    return Run(elapsed, time.process_time_ns() - cpu_start + _CLOCK_SLACK_NS < _LEAST_CPU_SHARE * elapsed)
 
 
-def fastest(run: Callable[[], int], first_ns: int, effort: Effort, cutoff_ns: float | None = None) -> int:
+def fastest(run: Callable[[], Run], first: Run, effort: Effort, cutoff_ns: float | None = None) -> int:
     """The least time of `run`, which times itself. Disturbances only ever add time, so the least varies least."""
-    if cutoff_ns is not None and first_ns > max(cutoff_ns, _SHORTEST_UNREPEATED_NS):
-        return first_ns
-    best, runs, start = first_ns, 1, time.perf_counter() - first_ns / 1e9
-    while (spent := time.perf_counter() - start) < (effort.seconds if runs >= effort.runs else effort.most_seconds):
-        if runs > 1 and spent + best / 1e9 > effort.most_seconds:
+    runs = _round(run, first, effort, cutoff_ns)
+    best = min(runs).ns
+    for _ in range(_MOST_ROUNDS - 1):
+        if best > _LONGEST_REPEATED_NS or not disturbed(runs):
             break
-        best, runs = min(best, run()), runs + 1
+        runs = _round(run, run(), effort, cutoff_ns)
+        best = min(best, min(runs).ns)
     return best
+
+
+def disturbed(runs: Sequence[Run]) -> bool:
+    """Whether even the fastest run lost its core, or most runs are far from it, so that it may be slowed too."""
+    best = min(runs)
+    return (
+        best.preempted or statistics.median_low(each.ns for each in runs) > _STEADY_SPREAD * best.ns + _CLOCK_SLACK_NS
+    )
+
+
+def _round(run: Callable[[], Run], first: Run, effort: Effort, cutoff_ns: float | None) -> list[Run]:
+    runs, best, start = [first], first.ns, time.perf_counter() - first.ns / 1e9
+    if cutoff_ns is not None and first.ns > max(cutoff_ns, _SHORTEST_UNREPEATED_NS):
+        return runs
+    while (spent := time.perf_counter() - start) < (
+        effort.seconds if len(runs) >= effort.runs else effort.most_seconds
+    ):
+        if len(runs) > 1 and spent + best / 1e9 > effort.most_seconds:
+            break
+        runs.append(run())
+        best = min(best, runs[-1].ns)
+    return runs

@@ -9,12 +9,13 @@ from mlir_rl.compiler.buffers import Array, aligned_empty
 from mlir_rl.compiler.executable import Executable
 from mlir_rl.errors import CompileError
 from mlir_rl.ir.program import Program
+from mlir_rl.limits import Limits
 from mlir_rl.machine import usable_cores
 from mlir_rl.measure import checking
-from mlir_rl.measure.job import Job, Limits, Measurement, Status
+from mlir_rl.measure.job import Job, Measurement, Status, memory_refusal
 from mlir_rl.measure.leases import leased
 from mlir_rl.measure.references import Reference, ReferenceStore
-from mlir_rl.measure.timing import CAREFUL, QUICK, ROOT, fastest, time_once
+from mlir_rl.measure.timing import CAREFUL, QUICK, ROOT, Run, fastest, time_once
 from mlir_rl.schedule.schedule import Plan, Schedule
 
 _KEPT_BYTES = 192 << 20
@@ -51,7 +52,7 @@ class _Runner:
         self._binding = executable.bind([*inputs, *self.results, self._workspace])
         self._seconds = seconds
 
-    def __call__(self) -> int:
+    def __call__(self) -> Run:
         for result, seed in self._seeds:
             result[...] = seed
         with _alarm(self._seconds):
@@ -98,12 +99,12 @@ class Trials:
             run()
             for result in run.results:
                 checking.poison(result)
-        first_ns = run()
+        first = run()
         tolerance = checking.tolerance(bench.program)
         for number, (got, want) in enumerate(zip(run.results, bench.reference.outputs, strict=True)):
             if difference := checking.mismatch(got, want, tolerance, bench.typical_sizes[number]):
                 raise _FailedError("wrong_result", f"{job.origin}: in result {number}, {difference}")
-        return Measurement("ok", fastest(run, first_ns, CAREFUL if job.careful else QUICK, job.cutoff_ns))
+        return Measurement("ok", fastest(run, first, CAREFUL if job.careful else QUICK, job.cutoff_ns))
 
     def _compile(self, plan: Plan, threads: int) -> Executable:
         program = plan.state.program
@@ -138,7 +139,7 @@ class Trials:
         for recipe in checking.recipes(program):
             inputs = checking.draw_inputs(program, recipe)
             run = _Runner(program, executable, inputs, seconds)
-            first_ns = run()
+            first = run()
             scores[recipe] = checking.usefulness(run.results)
             if scores[recipe] == checking.MOST_USEFUL:
                 break
@@ -149,8 +150,8 @@ class Trials:
         if best != recipe:
             inputs = checking.draw_inputs(program, best)
             run = _Runner(program, executable, inputs, seconds)
-            first_ns = run()
-        reference = Reference(best, run.results, fastest(run, first_ns, CAREFUL if job.careful else ROOT))
+            first = run()
+        reference = Reference(best, run.results, fastest(run, first, CAREFUL if job.careful else ROOT))
         self._store.save(job.program_hash, reference)
         return self._keep(job, program, inputs, reference)
 

@@ -1,3 +1,5 @@
+import time
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -7,7 +9,9 @@ from mlir_rl.compiler.buffers import Recipe
 from mlir_rl.measure.checking import mismatch
 from mlir_rl.measure.leases import locked
 from mlir_rl.measure.references import Reference, ReferenceStore
-from mlir_rl.measure.timing import Effort, fastest
+from mlir_rl.measure.timing import Effort, Run, fastest, time_once
+
+MS = 10**6
 
 
 @given(st.integers(0, 69_999), st.sampled_from([np.nan, np.inf, 1.01, -1.0]))
@@ -27,11 +31,31 @@ def test_an_infinite_answer_is_matched_by_itself_alone(wrong):
 
 
 def test_the_least_of_the_runs_counts():
-    assert fastest(iter([7, 3, 5]).__next__, 9, Effort(0, 4, 60)) == 3
+    assert fastest(map(Run, [7, 3, 5]).__next__, Run(9), Effort(0, 4, 60)) == 3
+
+
+@pytest.mark.parametrize(
+    "first_round",
+    [[Run(9 * MS, preempted=True)] * 3, [Run(9 * MS), Run(14 * MS), Run(12 * MS)]],
+    ids=["preempted", "unsteady"],
+)
+def test_a_disturbed_measurement_is_repeated_until_it_is_steady(first_round):
+    runs = iter([*first_round, *[Run(5 * MS)] * 3, Run(1)])
+    assert fastest(runs.__next__, next(runs), Effort(0, 3, 60)) == 5 * MS
+
+
+def test_a_machine_that_never_calms_down_gets_three_rounds():
+    runs = (Run(number * MS, preempted=True) for number in range(20, 0, -1))
+    assert fastest(runs.__next__, next(runs), Effort(0, 3, 60)) == 12 * MS
+
+
+def test_a_run_without_the_core_is_noticed():
+    assert time_once(lambda: time.sleep(0.2)).preempted
 
 
 def test_a_clear_loser_runs_once():
-    assert fastest(lambda: 1, 10**9, Effort(0, 4, 60), cutoff_ns=1e7) == 10**9
+    assert fastest(lambda: Run(1), Run(10**9), Effort(0, 4, 60), cutoff_ns=1e7) == 10**9
+    assert fastest(lambda: Run(1), Run(10**9, preempted=True), Effort(0, 4, 60), cutoff_ns=1e7) == 1
 
 
 def test_a_lease_has_one_holder(tmp_path):
