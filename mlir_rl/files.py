@@ -1,5 +1,6 @@
 """Reading users' files, and writing ours without ever leaving half of one."""
 
+import io
 import json
 import os
 import uuid
@@ -10,16 +11,22 @@ from pathlib import Path
 from typing import Any
 
 from mlir_rl.errors import MlirRLError
+from mlir_rl.limits import Limits, how_to_raise
 
 AnyPath = str | os.PathLike[str]
-MAX_FILE_BYTES = 2 << 30
+_CHUNK_BYTES = 1 << 20
 
 
 def read_text(path: AnyPath) -> str:
+    most_gib, data = Limits.in_force().file_gib, bytearray()
     try:
-        if Path(path).stat().st_size > MAX_FILE_BYTES:
-            raise MlirRLError(f"{path}: the file is larger than the limit of {MAX_FILE_BYTES >> 30} GiB")
-        return Path(path).read_text(encoding="utf-8-sig")
+        size = os.stat(path).st_size
+        with open(path, "rb") as file:  # in pieces, since a pipe has no size
+            while max(size, len(data)) <= most_gib * 2**30:
+                if not (chunk := file.read(_CHUNK_BYTES)):
+                    return io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()
+                data += chunk
+        raise MlirRLError(f"{path}: the file is larger than the limit of {most_gib:g} GiB; {how_to_raise('file_gib')}")
     except OSError as error:
         raise MlirRLError(f"{path}: {error.strerror}") from None
     except UnicodeDecodeError as error:
@@ -54,6 +61,12 @@ def replacing(path: Path) -> Iterator[Path]:
     except OSError as error:
         raise MlirRLError(f"{path}: cannot write it: {error.strerror}") from None
     finally:
+        draft.unlink(missing_ok=True)
+
+
+def remove_drafts(folder: Path) -> None:
+    """Those that a killed process left. Nothing else may be writing there."""
+    for draft in folder.glob(".*.draft"):
         draft.unlink(missing_ok=True)
 
 

@@ -8,7 +8,7 @@ from omegaconf import MISSING
 
 from mlir_rl.agent.ppo import PPOConfig
 from mlir_rl.agent.teacher import TeacherConfig
-from mlir_rl.measure.job import Limits
+from mlir_rl.limits import Limits
 from mlir_rl.registry import ENTRY_POINT, presets
 
 
@@ -34,7 +34,7 @@ class TrainConfig:
     agent: PPOConfig = field(default_factory=PPOConfig)
     teacher: TeacherConfig = field(default_factory=TeacherConfig)
     init: str | None = None
-    limits: Limits = field(default_factory=Limits)
+    limits: Limits = field(default_factory=Limits.in_force)
     seed: int = MISSING
     episodes: float = MISSING  # a float, so that 1e4 is accepted
     threads: int = MISSING

@@ -4,14 +4,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 from mlir import ir
 from mlir.dialects.transform import interpreter
 from mlir.passmanager import PassManager
 
 from mlir_rl.errors import ProgramError
+from mlir_rl.ir.size import check_text
 
-MAX_NESTING = 200
 TAG = "tag"
 ANY_OP = "!transform.any_op"
 _DIALECTS = ["arith", "bufferization", "func", "linalg", "llvm", "memref", "tensor"]
@@ -27,21 +26,11 @@ def fresh_context() -> Iterator[None]:
 
 def parse(code: str, origin: str) -> ir.Module:
     """Parse and verify a user's text in the current context."""
-    _check_nesting(code, origin)
+    check_text(code, origin)
     try:
         return ir.Module.parse(code)
     except ir.MLIRError as error:
         raise ProgramError(describe(error, origin)) from None
-
-
-def _check_nesting(code: str, origin: str) -> None:
-    """MLIR's parser recurses, and a stack overflow would take the process down."""
-    others = bytes(set(range(256)) - set(b"([{<)]}>"))
-    plain = code.encode().replace(b"->", b"").replace(b">=", b"").replace(b"<=", b"")
-    brackets = np.frombuffer(plain.translate(None, others), np.uint8)
-    depth = np.cumsum(np.where(np.isin(brackets, list(b"([{<")), 1, -1))
-    if depth.max(initial=0) > MAX_NESTING:
-        raise ProgramError(f"{origin}: brackets nest deeper than the limit of {MAX_NESTING}")
 
 
 def describe(error: ir.MLIRError, origin: str) -> str:

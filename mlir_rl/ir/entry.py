@@ -1,9 +1,12 @@
 """Reducing a module to its entry function, with calls inlined and linalg ops tagged."""
 
+from collections import defaultdict
+
 from mlir import ir
 
 from mlir_rl.errors import ProgramError
 from mlir_rl.ir.bindings import ANY_OP, TAG, body_of, is_linalg, linalg_ops, place, run_passes, run_transform, walk
+from mlir_rl.ir.size import check_inlined
 
 # These ops are no single loop nest: tiling softmax along its axis, for one, changes its result.
 _DECOMPOSITIONS = {
@@ -19,11 +22,7 @@ _DECOMPOSITIONS = {
 
 def isolate_entry(module: ir.Module, entry: str | None, origin: str) -> ir.Operation:
     """Leave the entry as the module's only function with a body, and return it."""
-    functions = {
-        op.attributes["sym_name"].value: op.operation
-        for op in module.body.operations
-        if op.operation.name == "func.func" and len(op.regions[0].blocks)
-    }
+    functions = _functions(module)
     if entry is None:
         entry = _default_entry(functions, origin)
     elif entry not in functions:
@@ -32,7 +31,11 @@ def isolate_entry(module: ir.Module, entry: str | None, origin: str) -> ir.Opera
         function.attributes["sym_visibility"] = ir.StringAttr.get("public" if name == entry else "private")
     function = functions[entry]
     del function.attributes["sym_visibility"]
-    run_passes(module, "symbol-dce,inline{default-pipeline=},symbol-dce")
+    run_passes(module, "symbol-dce")
+    kept = _functions(module)
+    sizes = {name: len(walk(each)) for name, each in kept.items()}
+    check_inlined(sizes, {name: _callees(each) for name, each in kept.items()}, entry, origin)
+    run_passes(module, "inline{default-pipeline=},symbol-dce")
     _check_static(function, origin)
     _decompose(function, origin)
     if not linalg_ops(function):
@@ -46,18 +49,31 @@ def tag_ops(function: ir.Operation) -> None:
         op.attributes[TAG] = ir.StringAttr.get(f"operation_{number}", function.context)
 
 
+def _functions(module: ir.Module) -> dict[str, ir.Operation]:
+    return {
+        op.attributes["sym_name"].value: op.operation
+        for op in module.body.operations
+        if op.operation.name == "func.func" and len(op.regions[0].blocks)
+    }
+
+
 def _default_entry(functions: dict[str, ir.Operation], origin: str) -> str:
     holders = [name for name, function in functions.items() if linalg_ops(function)]
     if not holders:
         raise ProgramError(f"{origin}: there is no linalg op to schedule")
     # A function with no arguments and no results is a driver: it fills an input and prints times.
     useful = {name: function for name, function in functions.items() if _takes_or_returns(function)} or functions
-    callers = {name: [other for other in useful if name in _callees(useful[other])] for name in useful}
+    callers = defaultdict(list)
+    for name, function in useful.items():
+        for callee in _callees(function):
+            callers[callee].append(name)
     outermost: set[str] = set()
     reached = [name for name in holders if name in useful]
+    seen = set(reached)
     for name in reached:
         if _is_private(useful[name]) and callers[name]:
-            reached.extend(caller for caller in callers[name] if caller not in reached)
+            reached += set(callers[name]) - seen
+            seen.update(callers[name])
         else:
             outermost.add(name)
     if len(outermost) == 1:
@@ -80,8 +96,8 @@ def _is_private(function: ir.Operation) -> bool:
     return "sym_visibility" in function.attributes and function.attributes["sym_visibility"].value == "private"
 
 
-def _callees(function: ir.Operation) -> set[str]:
-    return {op.attributes["callee"].value for op in walk(function) if op.name == "func.call"}
+def _callees(function: ir.Operation) -> list[str]:
+    return [op.attributes["callee"].value for op in walk(function) if op.name == "func.call"]
 
 
 def _check_static(function: ir.Operation, origin: str) -> None:

@@ -15,7 +15,7 @@ def strip_harness(function: ir.Operation, origin: str) -> list[ir.Value]:
     for op in walk(function):
         if op.name in ("cf.assert", "vector.print"):
             op.erase()
-        elif op.name in ("func.call", "llvm.call", "func.call_indirect"):
+        elif op.name in ("func.call", "func.call_indirect", "llvm.call", "llvm.invoke"):
             _remove_call(op, origin)
     return returned
 
@@ -31,7 +31,8 @@ def _remove_call(op: ir.Operation, origin: str) -> None:
             for result in op.results:
                 result.replace_all_uses_with(_zero(result.type))
     elif len(op.results) or not (name in _PRINTERS or name.startswith("printMemref")):
-        raise ProgramError(f"{place(op.location, origin)}: the call to @{name} is recursive or has no body to inline")
+        cause = "that function is external, and has no body to inline"
+        raise ProgramError(f"{place(op.location, origin)}: the call to @{name} is refused: {cause}")
     op.erase()
 
 

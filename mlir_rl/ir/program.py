@@ -29,6 +29,7 @@ from mlir_rl.ir.expr import Tensor
 from mlir_rl.ir.graph import read_graph
 from mlir_rl.ir.operation import Operation
 from mlir_rl.ir.signature import Signature
+from mlir_rl.ir.size import check_loops
 from mlir_rl.ir.weights import Weights, check_resources, file_beside, load_weights, write_weights
 
 
@@ -109,6 +110,7 @@ def _read(text: str, entry: str | None, name: str, origin: str, weights: Weights
             check_resources(module, code, origin)
             names = {tag: op.name for tag, op in tagged_ops(function).items()}
             _generalize(function, origin)
+            check_loops(linalg_ops(function), origin)
             signature = adopt_convention(function, origin)
             _drop_names(module, function)
             operations, escaping, constants = read_graph(function, signature, names, origin)

@@ -5,25 +5,18 @@ from dataclasses import dataclass
 from typing import Literal, Protocol
 
 from mlir_rl.ir.program import Program
+from mlir_rl.limits import Limits, how_to_raise
 
 Status = Literal["ok", "wrong_result", "compile_error", "crash", "timeout", "out_of_memory"]
 
 
-@dataclass
-class Limits:
-    memory_gib: float = 12.0
-    """For one run's buffers: inputs, results, their reference and the workspace."""
-    compile_seconds: float = 60.0
-    """Plus one second for each op."""
-    run_seconds: float = 10.0
-    """A schedule gets 30 times its root's time more; a root gets 50 ns for each operation more."""
-
-    def memory_refusal(self, program: Program, workspace_bytes: int = 0) -> str | None:
-        signature = program.signature
-        needed = (signature.bytes + sum(buffer.bytes for buffer in signature.results) + workspace_bytes) / (1 << 30)
-        if needed <= self.memory_gib:
-            return None
-        return f"{program.origin}: its buffers need {needed:,.3f} GiB, and the memory limit is {self.memory_gib:g} GiB"
+def memory_refusal(limits: Limits, program: Program, workspace_bytes: int = 0) -> str | None:
+    signature = program.signature
+    needed = (signature.bytes + sum(buffer.bytes for buffer in signature.results) + workspace_bytes) / (1 << 30)
+    if needed <= limits.memory_gib:
+        return None
+    limit = f"the memory limit is {limits.memory_gib:g} GiB; {how_to_raise('memory_gib')}"
+    return f"{program.origin}: its buffers need {needed:,.3f} GiB, and {limit}"
 
 
 @dataclass(frozen=True)

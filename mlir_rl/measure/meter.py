@@ -14,9 +14,10 @@ from typing import Self
 
 from mlir_rl.errors import MlirRLError, ProgramError
 from mlir_rl.ir.program import Program
+from mlir_rl.limits import Limits
 from mlir_rl.machine import Machine, usable_cores
 from mlir_rl.measure.cache import Cache, Key, cache_folder
-from mlir_rl.measure.job import Job, Limits, Measurement, Measurer
+from mlir_rl.measure.job import Job, Measurement, Measurer, memory_refusal
 from mlir_rl.measure.pool import LocalPool
 from mlir_rl.measure.references import ReferenceStore
 from mlir_rl.schedule.schedule import Plan, Schedule
@@ -38,7 +39,7 @@ class Meter:
         limits: Limits | None = None,
         make_measurer: MakeMeasurer = LocalPool,
     ) -> None:
-        self.caching, self.limits = cache, limits or Limits()
+        self.caching, self.limits = cache, limits or Limits.in_force()
         self.workers = workers or len(usable_cores())
         self._make_measurer = make_measurer
         self._open: _Open | None = None
@@ -51,7 +52,7 @@ class Meter:
         self.workers, self.limits = workers or self.workers, limits
 
     def check_fits(self, program: Program) -> None:
-        if refusal := self.limits.memory_refusal(program):
+        if refusal := memory_refusal(self.limits, program):
             raise ProgramError(refusal)
 
     def warm_up(self, jobs: int) -> None:

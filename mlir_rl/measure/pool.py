@@ -16,7 +16,8 @@ from queue import Empty, SimpleQueue
 import psutil
 
 from mlir_rl.errors import MlirRLError
-from mlir_rl.measure.job import Job, Limits, Measurement
+from mlir_rl.limits import Limits
+from mlir_rl.measure.job import Job, Measurement
 from mlir_rl.measure.references import ReferenceStore
 
 WORKER_COMMAND = (sys.executable, "-P", "-m", "mlir_rl.measure.worker")

@@ -115,7 +115,7 @@ class Trials:
         return executable
 
     def _check_memory(self, program: Program, workspace_bytes: int) -> None:
-        if refusal := self._limits.memory_refusal(program, workspace_bytes):
+        if refusal := memory_refusal(self._limits, program, workspace_bytes):
             raise _FailedError("out_of_memory", refusal)
 
     def _bench(self, job: Job) -> _Bench:

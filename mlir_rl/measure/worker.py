@@ -23,6 +23,7 @@ def main() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with suppress(EOFError, ConnectionError):
         store, limits = connection.recv()
+        os.environ.update(limits.as_environment())
         with suppress(ValueError):  # a lower limit is in force already
             resource.setrlimit(resource.RLIMIT_DATA, (int((limits.memory_gib + _HEADROOM_GIB) * 2**30),) * 2)
         trials = Trials(store, limits)

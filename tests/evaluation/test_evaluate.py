@@ -6,8 +6,6 @@ import pytest
 
 from mlir_rl.evaluation.means import mean_of
 from mlir_rl.evaluation.record import read_evaluation
-from mlir_rl.measure import meter
-from mlir_rl.measure.job import Limits
 from mlir_rl.tuning.peak import Peak
 from tests.support import FORMATS, POLICY, command, refusal
 
@@ -50,7 +48,7 @@ def test_a_schedule_that_fails_is_counted_and_exits_1(capsys, matmul_file, tmp_p
     path = tmp_path / "schedules.json"
     path.write_text('\ufeff{"mine": "operation_1: pack(1) vectorize(d1=16)"}\r\n')
     # Room for the root's buffers, and none for a packed copy.
-    monkeypatch.setattr(meter, "Limits", lambda: Limits(memory_gib=15000 / 2**30))
+    monkeypatch.setenv("MLIR_RL_LIMIT_MEMORY_GIB", str(15000 / 2**30))
     monkeypatch.setattr("mlir_rl.evaluation.evaluate.measure_peak", lambda *_: Peak(1, 1))
     with pytest.raises(SystemExit, match="1"):
         command(capsys, "evaluate", path, "--files", matmul_file, "--json", *ALONE)

@@ -8,7 +8,7 @@ import pytest
 from mlir_rl import Program, Schedule
 from mlir_rl.benchmarks import operators
 from mlir_rl.ir.builder import Builder
-from mlir_rl.measure.job import Limits
+from mlir_rl.limits import Limits
 from mlir_rl.measure.meter import Meter
 from mlir_rl.measure.pool import LocalPool
 from mlir_rl.schedule.schedule import Plan
