@@ -2,7 +2,7 @@ from contextlib import suppress
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mlir_rl
@@ -55,6 +55,29 @@ def test_a_dtype_has_many_spellings(dtype):
 def test_a_malformed_einsum_is_explained(expression, sizes, cause):
     with pytest.raises(MlirRLError, match=cause):
         mlir_rl.from_einsum(expression, sizes)
+
+
+@st.composite
+def subscripts(draw):
+    operands = draw(st.lists(st.text("ijklI", max_size=3), min_size=1, max_size=3).filter(any))
+    output = draw(st.lists(st.sampled_from(sorted({*"".join(operands)})), unique=True))
+    return draw(st.sampled_from([",", " , "])).join(operands) + draw(st.sampled_from(["", "->" + "".join(output)]))
+
+
+@settings(max_examples=25)
+@given(subscripts())
+def test_any_subscripts_agree_with_numpy(expression):
+    program = mlir_rl.from_einsum(expression, SIZES, "f64")
+    arguments = arguments_for(program)
+    assert_close(mlir_rl.compile(program)(*arguments), np.einsum(expression, *arguments))
+
+
+@given(st.text(max_size=12) | st.text("[],->0123²٣ij ", max_size=24))
+def test_any_characters_give_a_program_or_a_place(text):
+    try:
+        assert mlir_rl.from_einsum(text, {0: 2, 1: 3, "i": 2, "j": 3}).operations
+    except MlirRLError as error:
+        assert "position" in str(error) or "dimension" in str(error)
 
 
 @given(st.lists(st.sampled_from(["[", "]", ",", "->", "0", "1", "i", "j", " ", "-", "[0,1]", "ij"]), max_size=9))

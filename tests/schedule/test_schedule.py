@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -82,6 +84,13 @@ def test_any_text_is_a_schedule_or_a_clear_error(text):
         assert str(error).startswith(("schedule", "mine.mlir"))
     else:
         assert canonical(once) == once
+
+
+@given(st.sampled_from(sorted(HAZARDS)), st.integers(0, 10**6), st.sampled_from([" ", "\t", "\r\n"]), st.booleans())
+def test_any_schedule_reads_back_however_it_is_spaced(name, seed, space, shouted):
+    plan = random_plan(hazard(name), seed, threads=2)
+    text = re.sub("[(),=:;]", lambda mark: space + mark[0] + space, str(plan.schedule))
+    assert Schedule.parse(text.upper() if shouted else text) == plan.schedule
 
 
 @pytest.mark.parametrize("line", (FORMATS / "schedules-v1.txt").read_text().splitlines())
