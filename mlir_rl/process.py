@@ -1,0 +1,70 @@
+"""This process's signals and environment, changed for the length of a block."""
+
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from types import FrameType
+
+_STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2)
+"""submitit requeues a job on the last."""
+
+
+class Terminated(KeyboardInterrupt):
+    """SIGTERM, raised so that whatever tidies up after Ctrl-C does so for it too."""
+
+
+@contextmanager
+def sigterm_interrupts() -> Iterator[None]:
+    """A handler that a launcher has set stays."""
+
+    def interrupt(*_: object) -> None:
+        raise Terminated
+
+    with _handled([signal.SIGTERM] if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL else [], interrupt):
+        yield
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """A signal to stop takes effect after the block."""
+    pending: list[int] = []
+    try:
+        with _handled([each for each in _STOPS if callable(signal.getsignal(each))], lambda n, _: pending.append(n)):
+            yield
+    finally:
+        if pending:
+            signal.raise_signal(pending[0])
+
+
+@contextmanager
+def environment(variables: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            os.environ.pop(name, None)
+        os.environ.update(before)
+
+
+@contextmanager
+def keeping_sigterm() -> Iterator[None]:
+    """Undo a library's change to the handler."""
+    with _handled([signal.SIGTERM], signal.getsignal(signal.SIGTERM)):
+        yield
+
+
+@contextmanager
+def _handled(
+    signals: list[signal.Signals], handler: Callable[[int, FrameType | None], object] | int | None
+) -> Iterator[None]:
+    on_main_thread = threading.current_thread() is threading.main_thread()  # no other may set a handler
+    before = {each: signal.signal(each, handler) for each in signals if on_main_thread}
+    try:
+        yield
+    finally:
+        for each, old in before.items():
+            signal.signal(each, old)
