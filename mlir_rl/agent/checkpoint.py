@@ -3,6 +3,8 @@
 import io
 import os
 import pickle
+import zipfile
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -50,10 +52,13 @@ def save(path: Path, contents: dict[str, Any]) -> None:
 
 def load(path: Path) -> dict[str, Any]:
     try:
-        contents = torch.load(io.BytesIO(path.read_bytes()), map_location="cpu", weights_only=True)
+        data = path.read_bytes()
     except OSError as error:
         raise MlirRLError(f"{path}: {error.strerror}") from None
-    except (RuntimeError, EOFError, ValueError, LookupError, pickle.UnpicklingError):
+    try:
+        intact = zipfile.ZipFile(io.BytesIO(data)).testzip() is None  # torch ignores the checksums that it writes
+        contents = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True) if intact else None
+    except (RuntimeError, EOFError, ValueError, LookupError, pickle.UnpicklingError, zipfile.BadZipFile, zlib.error):
         contents = None
     if not isinstance(contents, dict) or not isinstance(contents.get("format"), int):
         raise MlirRLError(f"{path}: it is damaged, or no mlir-rl checkpoint")
