@@ -36,10 +36,10 @@ print(time.perf_counter() - start)
 def steps_per_second(seconds: float = 5) -> float:
     """Random masked steps through `gym.make`'s wrappers, resets included, with measuring left out."""
     unmeasured: Future[Measurement] = Future()
-    unmeasured.set_result(Measurement("ok", 1))
+    unmeasured.set_result(Measurement("ok", 1, root_ns=1))
     with closing(gym.make(ID)) as wrapped:
         env: Any = wrapped.unwrapped
-        env.meter.submit = env.meter.root = lambda *_: unmeasured
+        env.meter.submit = lambda *_: unmeasured
         for benchmark in env.benchmarks:
             wrapped.reset(options={"benchmark": benchmark.name})
         random, steps, start = np.random.default_rng(0), 0, time.perf_counter()

@@ -2,6 +2,7 @@
 defaults:
   - train_schema
   - env: MlirRL-v0
+  - measure: local
   - _self_
 
 seed: 0

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from mlir_rl.errors import MlirRLError
 
+ISA_VARIABLE = "MLIR_RL_ISA"
 _TYPICAL_CACHES = {1: 32 << 10, 2: 1 << 20, 3: 16 << 20}
 _MODEL_FIELDS = ("model name", "model", "stepping", "CPU implementer", "CPU part")
 
@@ -46,7 +47,7 @@ def host() -> Machine:
 @cache
 def avx2_only() -> bool:
     """Whether the user asks for code that runs on x86-64 CPUs without AVX-512."""
-    isa = os.environ.get("MLIR_RL_ISA", "").strip().lower() or "native"
+    isa = os.environ.get(ISA_VARIABLE, "").strip().lower() or "native"
     if isa not in ("native", "avx2"):
         raise MlirRLError(f"MLIR_RL_ISA must be native or avx2, not {isa!r}")
     return isa == "avx2"

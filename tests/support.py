@@ -1,6 +1,9 @@
 """What many tests share: programs with known answers, and random schedules."""
 
 import math
+import subprocess
+import sys
+from concurrent.futures import Future
 from pathlib import Path
 from random import Random
 
@@ -11,12 +14,14 @@ import torch
 from mlir_rl.cli.main import main
 from mlir_rl.env.actions import default_menu
 from mlir_rl.ir.program import Program
+from mlir_rl.machine import host
 from mlir_rl.schedule.cursor import Cursor
 from mlir_rl.schedule.schedule import Plan
 
 FIXTURES = Path(__file__).parent / "fixtures"
 FORMATS = FIXTURES / "formats"
 POLICY = FORMATS / "policy-v1.pt"
+TRAIN = Path(__file__).parents[1] / "train.py"
 
 
 def _conv(image, weights, **options):
@@ -79,6 +84,41 @@ def assert_close(got, want, note=""):
     tolerance = 1e-11 if got.dtype == np.float64 else 1e-4
     assert got.shape == np.shape(want), note
     np.testing.assert_allclose(got, want, rtol=tolerance, atol=tolerance * np.abs(want).max(), err_msg=str(note))
+
+
+class FakeMeasurer:
+    """For tests of logic alone. A subclass gives `measure`."""
+
+    workers = 2
+
+    def __init__(self, *_):
+        pass
+
+    def machines(self):
+        return [host()]
+
+    def submit(self, job):
+        future = Future()
+        future.set_result(self.measure(job))
+        return future
+
+    def close(self):
+        pass
+
+
+def start_training(matmul_file, *arguments, script=(TRAIN,), **options):
+    """On the file's folder, and from the one above it."""
+    line = [sys.executable, *script, *arguments, f"benchmarks_folder_path={matmul_file.parent}"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    return subprocess.Popen(line, cwd=matmul_file.parents[1], text=True, **pipes, **options)
+
+
+def finished(process):
+    try:
+        out, errors = process.communicate(timeout=300)
+    finally:
+        process.kill()
+    return subprocess.CompletedProcess(process.args, process.returncode, out, errors)
 
 
 def command(capsys, *arguments):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from mlir_rl.env.actions import ActionTable, default_menu
 from mlir_rl.env.observation import Observer
 from mlir_rl.errors import MlirRLError
 from mlir_rl.files import AnyPath
-from mlir_rl.machine import host
+from mlir_rl.machine import Machine, host
 from mlir_rl.schedule.cursor import Cursor
 from mlir_rl.schedule.schedule import Plan
 from mlir_rl.schedule.state import State
@@ -30,6 +30,8 @@ class Agent:
     policy: Policy
     cost_model: CostModel
     menu: Menu
+    machine: Machine = field(default_factory=host)
+    """The kind of CPU that it schedules for."""
 
     @classmethod
     def untrained(cls, menu: Menu, hidden: int) -> "Agent":
@@ -58,8 +60,11 @@ class Agent:
             "cost_model": self.cost_model.state_dict(),
         }
 
+    def on(self, machine: Machine) -> "Agent":
+        return replace(self, machine=machine)
+
     def cycles(self, state: State, threads: int) -> float:
-        return self.cost_model.cycles(state, host(), threads)
+        return self.cost_model.cycles(state, self.machine, threads)
 
     def likeliest(self, root: Plan, threads: int) -> Plan:
         return self._walked(root, threads, 1, None)[0]
@@ -69,8 +74,9 @@ class Agent:
 
     def _walked(self, root: Plan, threads: int, count: int, random: torch.Generator | None) -> list[Plan]:
         menu = self.menu.on(threads)
+        cursors = [Cursor(root, menu) for _ in range(count)]
         with _one_thread():
-            return [each.cursor.plan for each in walk(self.policy, [Cursor(root, menu) for _ in range(count)], random)]
+            return [each.cursor.plan for each in walk(self.policy, cursors, random, [self.machine] * count)]
 
 
 def load_agent(policy: AnyPath, menu: Menu | None = None) -> Agent:

@@ -21,6 +21,8 @@ class PPOConfig:
     benchmarks_per_update: int = 8
     episodes_per_benchmark: int = 4
     """Episodes of one benchmark are judged against each other, since speedups differ far more between benchmarks."""
+    batches_ahead: int = 0
+    """Batches that are being measured during an update. They keep many workers busy, but come from an older policy."""
     epochs: int = 4
     minibatch_size: int = 128
     clip_coef: float = 0.2
@@ -31,7 +33,7 @@ class PPOConfig:
     max_grad_norm: float = 1.0
 
     def check(self) -> None:
-        may_be_zero = ("gae_lambda", "ent_coef", "vf_coef")
+        may_be_zero = ("batches_ahead", "gae_lambda", "ent_coef", "vf_coef")
         for name, value in vars(self).items():
             if not (value > 0 or (value == 0 and name in may_be_zero)):
                 raise MlirRLError(

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from mlir_rl.agent.policy import Policy, stacked
 from mlir_rl.env.actions import ActionTable
 from mlir_rl.env.observation import Observation, Observer
-from mlir_rl.machine import host
+from mlir_rl.machine import Machine, host
 from mlir_rl.schedule.cursor import Cursor
 from mlir_rl.schedule.schedule import Plan
 
@@ -34,11 +34,14 @@ class Episode:
 
 
 @torch.no_grad()
-def walk(policy: Policy, cursors: Sequence[Cursor], random: torch.Generator | None) -> list[Episode]:
+def walk(
+    policy: Policy, cursors: Sequence[Cursor], random: torch.Generator | None, machines: Sequence[Machine] = ()
+) -> list[Episode]:
     """Take each cursor to its end: by sampling with `random`, and without it by the likeliest action."""
     episodes = [Episode(cursor) for cursor in cursors]
     table = ActionTable(cursors[0].menu)
-    running = [(episode, Observer(episode.cursor.menu, host())) for episode in episodes]
+    placed = zip(episodes, machines or [host()] * len(episodes), strict=True)
+    running = [(episode, Observer(episode.cursor.menu, machine)) for episode, machine in placed]
     while running := [(episode, observer) for episode, observer in running if not episode.cursor.done]:
         observations = [observer.observe(episode.cursor) for episode, observer in running]
         masks = np.stack([table.mask(episode.cursor.choice) for episode, _ in running])

@@ -2,10 +2,11 @@
 
 import math
 import statistics
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import astuple, dataclass
+from itertools import cycle, islice
 from random import Random
 from typing import Any, NamedTuple, TypeVar
 
@@ -16,10 +17,11 @@ from mlir_rl.agent.cost_model import Timings
 from mlir_rl.agent.imitation import Lesson, imitation_loss, lesson_from
 from mlir_rl.benchmarks.benchmark import Benchmark
 from mlir_rl.errors import MlirRLError
-from mlir_rl.machine import Machine, host
+from mlir_rl.machine import Machine
 from mlir_rl.measure.job import Measurement
 from mlir_rl.measure.leases import own_core
 from mlir_rl.measure.meter import Meter
+from mlir_rl.process import uninterrupted
 from mlir_rl.schedule.schedule import Plan
 from mlir_rl.search.driver import Budget, Search, known_plans
 from mlir_rl.search.evolution import evolutionary
@@ -108,13 +110,13 @@ class Teacher:
                 self._metrics.clear()
         count = self.config.final_updates * len(self.studied)
         for number in range(count):
-            self._update(1 - number / count)
+            with own_core(), uninterrupted():
+                self._update(1 - number / count)
         self._settled = len(self.studied)
 
     def _studies(self) -> Iterator[None]:
         """Several at once, so that the workers measure for some while this process thinks for another."""
-        numbers = range(len(self.studied), self.config.programs)
-        waiting = [self._order[number % len(self._order)] for number in reversed(numbers)]
+        waiting = self._unstudied()[::-1]
         running: dict[_Study, list[Future[Measurement]]] = {}
         while waiting or running:
             while waiting and len(running) < 2 + self._meter.workers:
@@ -129,19 +131,31 @@ class Teacher:
                 del running[study]
                 yield
 
+    def _unstudied(self) -> list[Benchmark]:
+        """Searches end out of order, so those that a resumed run has done are not simply the first."""
+        done, left = Counter(each.name for each in self.studied), []
+        for benchmark in islice(cycle(self._order), self.config.programs):
+            done[benchmark.name] -= 1
+            if done[benchmark.name] < 0:
+                left.append(benchmark)
+        return left[: max(0, self.config.programs - len(self.studied))]
+
     def _study(self, benchmark: Benchmark) -> _Study:
-        studied = _Studied(benchmark.name, host(), self._agent.menu.threads)
+        studied = _Studied(benchmark.name, self._meter.machine_for(benchmark.program), self._agent.menu.threads)
         yield [root := self._meter.root(benchmark.program)]
-        if root.result().status == "ok":
-            yield from self._search(benchmark)
-            with own_core():
+        checkable = root.result().status == "ok"
+        measurements = (yield from self._search(benchmark, studied.machine)) if checkable else 0
+        with own_core(), uninterrupted():
+            self.measurements += measurements
+            if checkable:
                 self._read_cache(benchmark, studied)
                 for _ in range(self.config.updates):
                     self._update(1)
-        self.studied.append(studied)
+            self.studied.append(studied)
 
-    def _search(self, benchmark: Benchmark) -> _Study:
-        space = Space(benchmark.program, self._agent.menu, self._random.getrandbits(32), self._agent)
+    def _search(self, benchmark: Benchmark, machine: Machine) -> Generator[list[Future[Measurement]], None, int]:
+        """Gives the number of its measurements."""
+        space = Space(benchmark.program, self._agent.menu, self._random.getrandbits(32), self._agent, machine)
         search = Search(space, self._meter, Budget(measurements=self.config.measurements), lambda: None)
         search.recall()
         batches, left, first = evolutionary(search), self.config.measurements, None
@@ -155,12 +169,12 @@ class Teacher:
             yield (futures := [search.submit(plan) for plan in plans])
             for plan, future in zip(plans, futures, strict=True):
                 search.record(plan, future.result())
-            self.measurements += len(plans)
             if not (left := left - len(plans)):
                 break
         if first and (first_ns := search.time_of(first)) < math.inf:
             self._metrics["charts/episodic_return"].append(math.log(search.root.time_ns / first_ns))
             self._metrics["charts/log_best_over_first_answer"].append(math.log(search.best.time_ns / first_ns))
+        return self.config.measurements - left
 
     def _read_cache(self, benchmark: Benchmark, studied: _Studied) -> None:
         program, (_, machine, threads) = benchmark.program, studied

@@ -1,11 +1,11 @@
 """The training loop: sample episodes, measure them all at once, update, save."""
 
 import statistics
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Sequence
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Never
+from typing import NamedTuple, Never
 
 import torch
 from torch.utils.tensorboard import SummaryWriter
@@ -19,10 +19,19 @@ from mlir_rl.benchmarks.benchmark import Benchmark
 from mlir_rl.env.environment import MlirRLEnv
 from mlir_rl.env.rewards import episode_return
 from mlir_rl.errors import MlirRLError
+from mlir_rl.files import remove_drafts
 from mlir_rl.measure.job import Measurement
+from mlir_rl.measure.leases import own_core
+from mlir_rl.process import uninterrupted
 
 _Measured = list[tuple[int, Future[Measurement]]]
 """Measurements, each after the number of decisions that it follows."""
+
+
+class _Played(NamedTuple):
+    benchmark: Benchmark
+    episode: Episode
+    measured: _Measured
 
 
 class Trainer:
@@ -58,15 +67,18 @@ class Trainer:
         path = self.checkpoint_path
         saved = checkpoint.load(path)
         checkpoint.check_spaces(path, saved, self.env.menu)
-        if saved["hidden"] != self.policy.hidden:
-            raise MlirRLError(f"{path}: it was trained with agent.hidden={saved['hidden']}, not {self.policy.hidden}")
+        if (hidden := saved.get("hidden")) != self.policy.hidden:
+            raise MlirRLError(f"{path}: it was trained with agent.hidden={hidden}, not {self.policy.hidden}")
         if "optimizer" not in saved:
             raise MlirRLError(f"{path}: it holds a policy alone; start a new run from it with init=PATH")
-        self.agent.load(saved)
-        self.teacher.load_state_dict(saved["teacher"])
-        self.optimizer.load_state_dict(saved["optimizer"])
-        self.random.set_state(saved["random"])
-        self.episodes, self.statuses, self.curve = saved["episodes"], Counter(saved["statuses"]), saved["curve"]
+        try:
+            self.agent.load(saved)
+            self.teacher.load_state_dict(saved["teacher"])
+            self.optimizer.load_state_dict(saved["optimizer"])
+            self.random.set_state(saved["random"])
+            self.episodes, self.statuses, self.curve = saved["episodes"], Counter(saved["statuses"]), saved["curve"]
+        except (KeyError, TypeError, ValueError, RuntimeError) as error:
+            raise MlirRLError(f"{path}: it is damaged: part of it is missing or does not fit ({error})") from None
 
     def save(self) -> None:
         contents = self.agent.contents() | {
@@ -78,10 +90,12 @@ class Trainer:
             "statuses": dict(self.statuses),
             "curve": self.curve,
         }
-        checkpoint.save(self.checkpoint_path, contents)
+        with uninterrupted():
+            checkpoint.save(self.checkpoint_path, contents)
 
     def train(self, episodes: int) -> None:
         """Finish the teacher's searches, then go on until `episodes` have been played in all."""
+        remove_drafts(self.folder)
         self.save()
         with SummaryWriter(self.folder / "tensorboard", purge_step=self.tried + 1) as board:
             if not self.teacher.done:
@@ -93,19 +107,29 @@ class Trainer:
     def _teach(self, board: SummaryWriter) -> None:
         teacher = self.teacher
         with tqdm(total=teacher.config.programs, initial=len(teacher.studied), desc="Teaching", unit="program") as bar:
-            for metrics in teacher.rounds():
-                bar.update(len(teacher.studied) - bar.n)
-                self._record(metrics, board, bar)
+            try:
+                for metrics in teacher.rounds():
+                    bar.update(len(teacher.studied) - bar.n)
+                    self._record(metrics, board, bar)
+            except (KeyboardInterrupt, SystemExit):
+                self.save()
+                raise
         self.save()
 
     def _reinforce(self, episodes: int, board: SummaryWriter) -> None:
+        """Every update is saved, and a signal waits for that. It loses only draws, whose measurements are cached."""
+        batches, drawn = deque[list[_Played]](), self.episodes
         with tqdm(total=episodes, initial=self.episodes, desc="Training", unit="episode", smoothing=0.1) as bar:
             while self.episodes < episodes:
-                played, metrics = self._play(self._draw(episodes - self.episodes), bar)
+                while drawn < episodes and len(batches) <= self.config.batches_ahead:
+                    batches.append(self._play(self._draw(episodes - drawn)))
+                    drawn += len(batches[-1])
+                played, metrics = self._collect(batches.popleft(), bar)
                 progress = self.episodes / episodes
-                metrics |= ppo.update(self.policy, self.optimizer, played, self.config, progress, self.random)
-                self.episodes += len(played)
-                self._record(metrics, board, bar)
+                with own_core(), uninterrupted():
+                    metrics |= ppo.update(self.policy, self.optimizer, played, self.config, progress, self.random)
+                    self.episodes += len(played)
+                    self._record(metrics, board, bar)
 
     def _record(self, metrics: dict[str, float], board: SummaryWriter, bar: "tqdm[Never]") -> None:
         if (earned := metrics.get("charts/episodic_return")) is not None:
@@ -121,12 +145,16 @@ class Trainer:
         numbers = torch.randint(len(benchmarks), (config.benchmarks_per_update,), generator=self.random).tolist()
         return [benchmarks[number] for number in numbers for _ in range(config.episodes_per_benchmark)][:most]
 
-    def _play(self, benchmarks: Sequence[Benchmark], bar: "tqdm[Never]") -> tuple[list[Episode], dict[str, float]]:
-        episodes = walk(self.policy, [self.env.start(benchmark) for benchmark in benchmarks], self.random)
-        measured = [self._submit(episode) for episode in episodes]
-        returns, outcomes = [], []
-        for benchmark, episode, measurements in zip(benchmarks, episodes, measured, strict=True):
-            earned, outcome = self._pay(benchmark, episode, measurements)
+    def _play(self, benchmarks: Sequence[Benchmark]) -> list[_Played]:
+        machines = [self.env.meter.machine_for(benchmark.program) for benchmark in benchmarks]
+        with own_core():
+            episodes = walk(self.policy, [self.env.start(benchmark) for benchmark in benchmarks], self.random, machines)
+        return list(map(_Played, benchmarks, episodes, map(self._submit, episodes)))
+
+    def _collect(self, batch: Sequence[_Played], bar: "tqdm[Never]") -> tuple[list[Episode], dict[str, float]]:
+        episodes, returns, outcomes = [each.episode for each in batch], [], []
+        for each in batch:
+            earned, outcome = self._pay(*each)
             returns.append(earned)
             outcomes.append(outcome)
             bar.update()
@@ -154,7 +182,7 @@ class Trainer:
         paid = 0.0
         for number, future in measurements:
             measurement = future.result()
-            earned = episode_return(measurement, self.env.roots.of(benchmark))
+            earned = episode_return(measurement, self.env.roots.of(benchmark, measurement))
             if number:
                 episode.decisions[number - 1].reward = earned - paid
             paid = earned

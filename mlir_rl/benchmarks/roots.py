@@ -9,20 +9,21 @@ from tqdm import tqdm
 from mlir_rl.benchmarks.benchmark import Benchmark
 from mlir_rl.benchmarks.times_file import record_command
 from mlir_rl.errors import ProgramError
+from mlir_rl.machine import host
+from mlir_rl.measure.job import Measurement
 from mlir_rl.measure.meter import Meter
 
 _TRUSTED_RATIO = 2
 
 
 class RootTimes:
-    def __init__(self, meter: Meter) -> None:
-        self._meter = meter
+    def __init__(self) -> None:
         self._warned = False
 
-    def of(self, benchmark: Benchmark) -> float | None:
-        """The time that rewards are taken against; None if none is supplied and the root fails."""
-        measured = self._meter.root(benchmark.program).result().time_ns
-        if benchmark.supplied is None:
+    def of(self, benchmark: Benchmark, measurement: Measurement) -> float | None:
+        """The time that its reward is taken against. A supplied one stands for this machine's kind of CPU alone."""
+        measured = measurement.root_ns
+        if benchmark.supplied is None or measurement.machine != host():
             return measured
         supplied, json_file = benchmark.supplied.time_ns, benchmark.supplied.json_file
         if measured and not self._warned and max(supplied / measured, measured / supplied) > _TRUSTED_RATIO:

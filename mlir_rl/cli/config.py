@@ -9,6 +9,7 @@ from omegaconf import MISSING
 from mlir_rl.agent.ppo import PPOConfig
 from mlir_rl.agent.teacher import TeacherConfig
 from mlir_rl.limits import Limits
+from mlir_rl.measure.meter import MEASURES
 from mlir_rl.registry import ENTRY_POINT, presets
 
 
@@ -29,8 +30,15 @@ class EnvConfig:
 
 
 @dataclass
+class MeasureConfig:
+    kind: str = MISSING
+    address: str | None = None
+
+
+@dataclass
 class TrainConfig:
     env: EnvConfig = MISSING
+    measure: MeasureConfig = MISSING
     agent: PPOConfig = field(default_factory=PPOConfig)
     teacher: TeacherConfig = field(default_factory=TeacherConfig)
     init: str | None = None
@@ -48,6 +56,8 @@ class TrainConfig:
 def register_configs() -> None:
     store = ConfigStore.instance()
     store.store("train_schema", TrainConfig)
+    for kind in MEASURES:
+        store.store(kind, MeasureConfig(kind), group="measure")
     for id_, kwargs in presets().items():
         # The trainer makes one decision at a time, whatever form an id's steps have.
         store.store(id_, EnvConfig(**{key: kwargs[key] for key in kwargs.keys() - {ENTRY_POINT}}), group="env")

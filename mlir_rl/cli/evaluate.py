@@ -6,6 +6,7 @@ import argparse
 import fnmatch
 import os
 import sys
+from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,9 +14,10 @@ from typing import TYPE_CHECKING
 from mlir_rl.benchmarks.benchmark import Benchmark
 from mlir_rl.benchmarks.sources import SUITES, select
 from mlir_rl.benchmarks.splits import SPLITS
-from mlir_rl.cli.output import FAILED, count, print_table
+from mlir_rl.cli.output import FAILED, add_measure_arguments, count, print_table
 from mlir_rl.errors import MlirRLError
 from mlir_rl.ir.program import Program
+from mlir_rl.measure.meter import measurer_for
 from mlir_rl.units import duration, times
 
 if TYPE_CHECKING:
@@ -40,6 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--without", nargs="+", type=str.lower, choices=("baselines", "pytorch"), default=[])
     parser.add_argument("--out", type=Path, metavar="FILE", help="where to write the JSON")
+    add_measure_arguments(parser)
 
 
 def execute(options: argparse.Namespace) -> None:
@@ -58,14 +61,17 @@ def execute(options: argparse.Namespace) -> None:
     if not benchmarks:
         raise MlirRLError(f"--only {options.only} matches no benchmark's name")
     wanted = {name: name not in options.without for name in ("baselines", "pytorch")}
-    evaluation = evaluate(subject, benchmarks, Protocol(options.threads, options.measurements, options.seed, **wanted))
+    protocol = Protocol(options.threads, options.measurements, options.seed, **wanted)
+    with redirect_stdout(sys.stderr):  # where Ray's news of lost nodes would spoil the JSON
+        evaluation = evaluate(subject, benchmarks, protocol, measurer_for(options.measure, options.address))
     if options.json:
         print(evaluation.model_dump_json(indent=2))
     else:
         _print(evaluation)
     if out:
         evaluation.write(out)
-    if subject.names and any(row.status != "ok" for row in evaluation.benchmarks):
+    failed = [row.status != "ok" for row in evaluation.benchmarks]
+    if any(failed) if subject.names else all(failed):
         sys.exit(FAILED)
 
 

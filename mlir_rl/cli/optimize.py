@@ -1,11 +1,20 @@
 """Search for the fastest schedule of a program, and check it."""
 
 import argparse
+import sys
+from contextlib import redirect_stdout
 
-from mlir_rl.cli.output import add_kernel_arguments, add_program_arguments, count, print_export, print_json
+from mlir_rl.cli.output import (
+    add_kernel_arguments,
+    add_measure_arguments,
+    add_program_arguments,
+    count,
+    print_export,
+    print_json,
+)
 from mlir_rl.compiler.export import export, prepare_folder
 from mlir_rl.ir.program import Program
-from mlir_rl.measure.meter import Meter
+from mlir_rl.measure.meter import Meter, measurer_for
 from mlir_rl.schedule.schedule import Plan
 from mlir_rl.search.methods import GUIDED, METHODS
 from mlir_rl.tuning.optimize import optimize
@@ -21,16 +30,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--method", type=str.lower, choices=METHODS, default=GUIDED, help="default: guided")
     parser.add_argument("--policy", metavar="PATH", help="a checkpoint or its run's folder; default: the shipped one")
     parser.add_argument("--seed", type=int, default=0)
+    add_measure_arguments(parser)
 
 
 def execute(options: argparse.Namespace) -> None:
     program, threads = Program.from_file(options.file, options.entry), options.threads
     if options.out:
         prepare_folder(options.out)
-    settings = {key: getattr(options, key) for key in ("policy", "method", "measurements", "seed")}
-    result = optimize(program, options.budget, threads, **settings)
+    settings = {
+        key: getattr(options, key) for key in ("policy", "method", "measurements", "seed", "measure", "address")
+    }
+    with redirect_stdout(sys.stderr):  # where Ray's news of lost nodes would spoil the JSON
+        result = optimize(program, options.budget, threads, **settings)
     no_script = export(Plan.of(program, result.schedule), threads, options.out) if options.out else None
-    with Meter(workers=1) as meter:
+    with Meter(workers=1, make_measurer=measurer_for(options.measure, options.address)) as meter:
         peak = measure_peak(program, threads, meter)
     rates = {
         "GFLOP/s": (program.flops / result.time_ns, peak.gflops),

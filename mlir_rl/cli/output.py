@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import signal
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,37 +14,51 @@ from rich.table import Table
 from rich.text import Text
 
 from mlir_rl.errors import MlirRLError, ScheduleError
+from mlir_rl.measure.meter import MEASURES
+from mlir_rl.process import Terminated, sigterm_interrupts
 from mlir_rl.schedule.transformation import parse_number
 
 BAD_INPUT = 2
 FAILED = 1
-_INTERRUPTED = 130
 _UNLIMITED_WIDTH = 10_000
+
+
+class FailedRunError(MlirRLError):
+    """The input was good, and yet there is no result."""
 
 
 @contextmanager
 def exit_on_bad_input() -> Iterator[None]:
     try:
-        yield
+        with sigterm_interrupts():
+            yield
         sys.stdout.flush()
     except BrokenPipeError:  # as under `| head`; Python would try to flush again on its way out
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(FAILED)
     except MlirRLError as error:
         print(f"error: {error}", file=sys.stderr)
-        sys.exit(BAD_INPUT)
-    except KeyboardInterrupt:
-        sys.exit(_INTERRUPTED)
+        sys.exit(FAILED if isinstance(error, FailedRunError) else BAD_INPUT)
+    except OSError as error:  # a full disk, say, under a library that writes for us
+        print(f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error}", file=sys.stderr)
+        sys.exit(FAILED)
+    except KeyboardInterrupt as interrupt:
+        sys.exit(128 + (signal.SIGTERM if isinstance(interrupt, Terminated) else signal.SIGINT))
 
 
-def add_program_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", help="a linalg program, as .mlir text")
+def add_program_arguments(parser: argparse.ArgumentParser, optional: bool = False) -> None:
+    parser.add_argument("file", nargs="?" if optional else None, help="a linalg program, as .mlir text")
     parser.add_argument("--entry", help="the function to use, where there are several")
 
 
 def add_kernel_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--threads", type=count, default=1)
     parser.add_argument("--out", type=Path, metavar="DIR", help="export the schedule, its MLIR, an object and a header")
+
+
+def add_measure_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--measure", type=str.lower, choices=MEASURES, default="local", help="where the workers are")
+    parser.add_argument("--address", metavar="HOST:PORT", help="of the Ray cluster; default: start a local one")
 
 
 def count(text: str) -> int:

@@ -1,6 +1,7 @@
 """The Hydra entry point behind `python train.py` and `mlir-rl train`."""
 
 import os
+import shlex
 import sys
 from contextlib import closing
 from dataclasses import asdict
@@ -10,25 +11,28 @@ from typing import Any, cast
 import hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException
+from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from mlir_rl.agent.trainer import Trainer
 from mlir_rl.benchmarks.sources import select
 from mlir_rl.cli.config import TrainConfig, register_configs
-from mlir_rl.cli.output import exit_on_bad_input, print_table
+from mlir_rl.cli.output import FailedRunError, exit_on_bad_input, print_table
 from mlir_rl.env.environment import MlirRLEnv
 from mlir_rl.errors import MlirRLError
 from mlir_rl.evaluation import summary as summaries
 from mlir_rl.evaluation.plots import learning_curves, save_png
 from mlir_rl.files import packaged
+from mlir_rl.measure.meter import Meter, measurer_for
+from mlir_rl.process import environment, sigterm_interrupts
 from mlir_rl.units import times
 
 
 def main() -> None:
-    register_configs()
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then lets errors through, instead of exiting 1 with its own words
     with exit_on_bad_input():
+        register_configs()
         try:
             hydra.main(str(packaged("conf")), "train", version_base="1.3")(task)()
         except (HydraException, OmegaConfBaseException) as error:
@@ -42,25 +46,44 @@ def task(raw: DictConfig) -> float:
     folder = Path(HydraConfig.get().runtime.output_dir)
     if not (config.episodes >= 0 and config.episodes.is_integer()):
         raise MlirRLError(f"episodes must be a whole number of at least 0, not {config.episodes:g}")
+    with sigterm_interrupts(), environment(config.limits.as_environment()):
+        summary = _run(config, folder)
+    _print_summary(summary)
+    print(f"The checkpoint, logs, learning curve and {summaries.FILE_NAME} are in {folder}")
+    if summary["geomean_speedup"] is None:
+        raise FailedRunError(f"{folder}: every program failed its evaluation; `mlir-rl run FILE` gives the cause")
+    return summary["validation_geomean_speedup"] or 0.0
+
+
+def _run(config: TrainConfig, folder: Path) -> dict[str, Any]:
+    make_measurer = measurer_for(config.measure.kind, config.measure.address)
     paths = {key: getattr(config, key) for key in ("benchmarks_folder_path", "json_file", "eval_json_file")}
     with closing(MlirRLEnv(**asdict(config.env), **paths, threads=config.threads)) as env:
-        env.meter.configure(config.workers, config.limits)
+        env.meter = Meter(config.env.cache, config.workers, config.limits, make_measurer, spread=True)
         held_out = [select(config.env.suite, split, config.env.files, **paths) for split in ("eval", "validation")]
         for benchmark in (*env.benchmarks, *held_out[0]):
             if isinstance(benchmark.source, Path):
                 env.meter.check_fits(benchmark.program)  # a bad file should show now, not an hour in
         trainer = Trainer(env, config.agent, config.seed, folder, config.teacher, config.init)
-        summary = _resume(trainer, config)
-        if summary is None:
+        if finished := _resume(trainer, config):
+            return finished
+        try:
             trainer.train(int(config.episodes))
             save_png(learning_curves({f"seed {config.seed}": [trainer.curve]}), folder / "learning_curve.png")
             summary = summaries.summarize(env, trainer.policy, held_out[0], held_out[1], config.seed)
-            summary |= {"episodes": trainer.episodes, "schedules_tried": trainer.tried}
-            summary |= {"training_statuses": dict(trainer.statuses)}
-            summaries.write_summary(folder, summary)
-    _print_summary(summary)
-    print(f"The checkpoint, logs, learning curve and {summaries.FILE_NAME} are in {folder}")
-    return summary["validation_geomean_speedup"] or 0.0
+        except KeyboardInterrupt:
+            print(f"Stopped. To go on from {trainer.checkpoint_path}, add: {_resuming(folder)}", file=sys.stderr)
+            raise
+    summary |= {"episodes": trainer.episodes, "schedules_tried": trainer.tried}
+    summary |= {"training_statuses": dict(trainer.statuses)}
+    summaries.write_summary(folder, summary)
+    return summary
+
+
+def _resuming(folder: Path) -> str:
+    if HydraConfig.get().mode == RunMode.MULTIRUN:
+        return f"resume=true hydra.sweep.dir={shlex.quote(HydraConfig.get().sweep.dir)}"
+    return f"resume=true hydra.run.dir={shlex.quote(str(folder))}"
 
 
 def _resume(trainer: Trainer, config: TrainConfig) -> dict[str, Any] | None:
@@ -78,7 +101,8 @@ def _resume(trainer: Trainer, config: TrainConfig) -> dict[str, Any] | None:
     if not finished or not (trainer.folder / summaries.FILE_NAME).exists():
         return None
     summary = summaries.read_summary(trainer.folder)
-    return summary if summary.get("schedules_tried", summary["episodes"]) == trainer.tried else None
+    stands = summary.get("schedules_tried", summary["episodes"]) == trainer.tried and summary["geomean_speedup"]
+    return summary if stands else None
 
 
 def _print_summary(summary: dict[str, Any]) -> None:

@@ -102,7 +102,7 @@ class MlirRLEnv(gymnasium.Env[Observation, int]):
         self.reward_kind, self.render_mode = reward, render_mode
         self.meter = Meter(cache)
         self.table, self.observer = ActionTable(self.menu), Observer(self.menu, host())
-        self.roots = RootTimes(self.meter)
+        self.roots = RootTimes()
         self.action_space = gymnasium.spaces.Discrete(len(self.table))  # type: ignore[assignment]
         self.observation_space = self.observer.space()  # type: ignore[assignment]
         self._by_name = {benchmark.name: benchmark for benchmark in self.benchmarks}
@@ -191,7 +191,7 @@ class MlirRLEnv(gymnasium.Env[Observation, int]):
         info: dict[str, Any] = {"illegal_action": not legal}
         if self._ended or (self.reward_kind == "immediate" and cursor.plan.schedule != before.schedule):
             measurement = self.measure(cursor.plan).result()
-            root_ns = self.roots.of(self._benchmark)
+            root_ns = self.roots.of(self._benchmark, measurement)
             earned = rewards.episode_return(measurement, root_ns)
             reward, self._paid = reward + earned - self._paid, earned
             self._ended |= measurement.status != "ok"

@@ -2,9 +2,10 @@
 
 import importlib.metadata
 import platform
+import warnings
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tqdm import tqdm
 
@@ -16,7 +17,8 @@ from mlir_rl.evaluation.record import Evaluation, Outcome, Row
 from mlir_rl.evaluation.subjects import Proposal, Subject, Trial, of_method
 from mlir_rl.machine import host
 from mlir_rl.measure.cache import toolchain
-from mlir_rl.measure.meter import Meter
+from mlir_rl.measure.meter import MakeMeasurer, Meter
+from mlir_rl.measure.pool import LocalPool
 from mlir_rl.tuning.peak import measure_peak
 
 BASELINES = ("random", "greedy")
@@ -32,15 +34,21 @@ class Protocol:
     pytorch: bool = True
 
 
-def evaluate(subject: Subject, benchmarks: Sequence[Benchmark], protocol: Protocol) -> Evaluation:
+def evaluate(
+    subject: Subject, benchmarks: Sequence[Benchmark], protocol: Protocol, make_measurer: MakeMeasurer = LocalPool
+) -> Evaluation:
     menu = subject.menu.on(protocol.threads or subject.menu.threads)
     measurements = protocol.measurements or subject.measurements
-    with Meter() as meter, closing(PyTorchPeer(menu.threads)) as peer:
+    with Meter(make_measurer=make_measurer) as meter, closing(PyTorchPeer(menu.threads)) as peer:
         trials = [Trial(benchmark, meter, menu, measurements, protocol.seed) for benchmark in benchmarks]
         for trial in trials:  # a bad file or schedule should show now, not an hour in
             meter.check_fits(trial.benchmark.program)
             if subject.names:
                 subject.propose(trial)
+        machine = trials[0].machine
+        if protocol.pytorch and machine != host():
+            warnings.warn(f"PyTorch is left out, since it would run here and not on {machine.key}", stacklevel=2)
+            protocol = replace(protocol, pytorch=False)
         rows = [_row(subject, trial, protocol, peer) for trial in tqdm(trials, "Evaluating", leave=False)]
         programs = [benchmark.program for benchmark in benchmarks]
         # A roofline's roofs are the highest: the arithmetic of the narrowest type, and the nearest cache.
@@ -53,7 +61,7 @@ def evaluate(subject: Subject, benchmarks: Sequence[Benchmark], protocol: Protoc
         format=1,
         subject=subject.name,
         checkpoint_sha256=subject.checkpoint_sha256,
-        machine=host().key,
+        machine=machine.key,
         versions=versions | {"python": platform.python_version(), "toolchain": toolchain()},
         threads=menu.threads,
         seed=protocol.seed,

@@ -1,4 +1,4 @@
-"""Speedups of whole schedules, always against a root that was timed on this CPU."""
+"""Speedups of whole schedules, always against a root that was timed on the same kind of CPU."""
 
 import statistics
 from collections import defaultdict
@@ -28,7 +28,7 @@ def score(
     scores = []
     for (benchmark, plan), future in zip(tqdm(planned, title, leave=False), futures, strict=True):
         measurement = future.result()
-        ratio = speedup(measurement, meter.root(benchmark.program).result().time_ns)
+        ratio = speedup(measurement, measurement.root_ns)
         scores.append(Score(benchmark.name, benchmark.program.family, measurement.status, ratio, str(plan.schedule)))
     return scores
 

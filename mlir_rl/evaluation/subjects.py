@@ -15,6 +15,7 @@ from mlir_rl.env.actions import default_menu, menu_of
 from mlir_rl.errors import MlirRLError, ScheduleError
 from mlir_rl.evaluation.record import validated
 from mlir_rl.files import AnyPath, read_json
+from mlir_rl.machine import Machine
 from mlir_rl.measure.meter import Meter
 from mlir_rl.schedule.schedule import Plan, Schedule
 from mlir_rl.schedule.transformation import Menu
@@ -33,8 +34,12 @@ class Trial(NamedTuple):
     measurements: int
     seed: int
 
+    @property
+    def machine(self) -> Machine:
+        return self.meter.machine_for(self.benchmark.program)
+
     def search(self, guide: Guide | None) -> Search:
-        space = Space(self.benchmark.program, self.menu, self.seed, guide)
+        space = Space(self.benchmark.program, self.menu, self.seed, guide, self.machine)
         return Search(space, self.meter, Budget(measurements=self.measurements), lambda: None)
 
 
@@ -97,11 +102,12 @@ def of_checkpoint(name: AnyPath) -> Subject:
 
     def propose(trial: Trial) -> Proposal:
         root, threads = Plan.of(trial.benchmark.program), trial.menu.threads
-        first = agent.likeliest(root, threads)
+        placed = agent.on(trial.machine)
+        first = placed.likeliest(root, threads)
         if trial.measurements == 1:
             return Proposal(first, 1)
         search = trial.search(guide=None)
-        search.measure([first, *agent.samples(root, threads, trial.measurements - 1, trial.seed)])
+        search.measure([first, *placed.samples(root, threads, trial.measurements - 1, trial.seed)])
         return _best(search)
 
     return Subject(f"policy {name}", propose, menu, selection=selection, checkpoint_sha256=digest(path))

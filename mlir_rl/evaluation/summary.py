@@ -13,8 +13,8 @@ from mlir_rl.env.environment import MlirRLEnv
 from mlir_rl.errors import MlirRLError
 from mlir_rl.evaluation.scores import Score, by_family, geomean, score
 from mlir_rl.files import read_json, write_text
-from mlir_rl.machine import host
 from mlir_rl.measure.cache import toolchain
+from mlir_rl.measure.leases import own_core
 
 FORMAT_VERSION = 1
 FILE_NAME = "summary.json"
@@ -31,7 +31,7 @@ def summarize(
     blind_families = by_family(blind)
     return {
         "format": FORMAT_VERSION,
-        "machine": host().key,
+        "machine": "; ".join(sorted({env.meter.machine_for(each.program).key for each in evaluation})),
         "toolchain": toolchain(),
         "threads": env.menu.threads,
         "seed": seed,
@@ -61,6 +61,8 @@ def read_summary(folder: Path) -> dict[str, Any]:
 
 
 def _greedy(env: MlirRLEnv, policy: Policy, benchmarks: Sequence[Benchmark], title: str, afresh: bool) -> list[Score]:
-    episodes = walk(policy, [env.start(benchmark) for benchmark in benchmarks], random=None)
+    machines = [env.meter.machine_for(benchmark.program) for benchmark in benchmarks]
+    with own_core():
+        episodes = walk(policy, [env.start(benchmark) for benchmark in benchmarks], None, machines)
     planned = [(benchmark, episode.cursor.plan) for benchmark, episode in zip(benchmarks, episodes, strict=True)]
     return score(planned, env.meter, env.menu.threads, title, afresh)

@@ -14,7 +14,6 @@ import platformdirs
 
 from mlir_rl.compiler.pipeline import PIPELINE_VERSION
 from mlir_rl.errors import MlirRLError
-from mlir_rl.machine import host
 from mlir_rl.measure.job import Measurement
 from mlir_rl.measure.leases import locked
 
@@ -51,9 +50,17 @@ class Key(NamedTuple):
     threads: int
     schedule: str
 
-    @classmethod
-    def here(cls, program_hash: str, schedule: str, threads: int) -> "Key":
-        return cls(program_hash, host().key, toolchain(), threads, schedule)
+
+def format_of(database: sqlite3.Connection, path: Path) -> int:
+    """0 for an empty database. One that this release must not touch is refused."""
+    (version,) = database.execute("PRAGMA user_version").fetchone()
+    if version > FORMAT_VERSION:
+        cause = f"it is in format {version}, and this release reads up to {FORMAT_VERSION}; upgrade mlir-rl"
+        raise MlirRLError(f"{path}: {cause}")
+    tables = {name for (name,) in database.execute("SELECT name FROM sqlite_master")}
+    if not tables >= {"programs", "measurements"} if version else tables:
+        raise MlirRLError(f"{path}: it is a database, but no mlir-rl cache")
+    return version
 
 
 class Cache:
@@ -65,10 +72,7 @@ class Cache:
             self._database = sqlite3.connect(self.path, _BUSY_SECONDS, check_same_thread=False)
             # Switching to a write-ahead log does not wait for other processes, so they take turns.
             with locked(folder / f"{FILE_NAME}.lock"):
-                (version,) = self._database.execute("PRAGMA user_version").fetchone()
-                if version > FORMAT_VERSION:
-                    cause = f"it is in format {version}, and this release reads up to {FORMAT_VERSION}; upgrade mlir-rl"
-                    raise MlirRLError(f"{self.path}: {cause}")
+                version = format_of(self._database, self.path)
                 self._database.execute("PRAGMA journal_mode = WAL")
                 if not version:
                     self._database.executescript(_SCHEMA)
@@ -93,9 +97,15 @@ class Cache:
 
     def put(self, key: Key, code: str, measurement: Measurement) -> None:
         values = (*key, measurement.status, measurement.time_ns, measurement.detail)
+        with self.database() as database:
+            database.execute("INSERT OR IGNORE INTO programs VALUES (?, ?)", (key.program, code))
+            database.execute("INSERT OR REPLACE INTO measurements VALUES (?, ?, ?, ?, ?, ?, ?, ?)", values)
+
+    @contextmanager
+    def database(self) -> Iterator[sqlite3.Connection]:
+        """For one transaction."""
         with self._explained(), self._database:
-            self._database.execute("INSERT OR IGNORE INTO programs VALUES (?, ?)", (key.program, code))
-            self._database.execute("INSERT OR REPLACE INTO measurements VALUES (?, ?, ?, ?, ?, ?, ?, ?)", values)
+            yield self._database
 
     def close(self) -> None:
         with self._explained():

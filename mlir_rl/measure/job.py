@@ -4,10 +4,18 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
+from mlir_rl.errors import MlirRLError
 from mlir_rl.ir.program import Program
 from mlir_rl.limits import Limits, how_to_raise
+from mlir_rl.machine import Machine
 
 Status = Literal["ok", "wrong_result", "compile_error", "crash", "timeout", "out_of_memory"]
+FINAL: tuple[Status, ...] = ("ok", "wrong_result", "compile_error")
+"""The other statuses can come from load, a kill or a limit, so they are not kept."""
+
+
+class MachineGoneError(MlirRLError):
+    """No worker is left on the kind of CPU that a job is for."""
 
 
 def memory_refusal(limits: Limits, program: Program, workspace_bytes: int = 0) -> str | None:
@@ -24,7 +32,9 @@ class Job:
     code: str
     origin: str
     program_hash: str
-    schedule: str | None
+    machine: Machine
+    """The kind of CPU to run on."""
+    schedule: str | None = None
     """None asks for the root."""
     threads: int = 1
     careful: bool = False
@@ -43,12 +53,18 @@ class Measurement:
     detail: str = ""
     """The cause of a failure."""
     cached: bool = False
+    machine: Machine | None = None
+    root_ns: int | None = None
+    """The root's time on that kind of CPU. The meter adds both."""
 
 
 class Measurer(Protocol):
     @property
     def workers(self) -> int:
         """How many jobs run at once."""
+
+    def machines(self) -> list[Machine]:
+        """The kinds of CPU that it measures on, each in proportion to its workers. Waits until there is one."""
 
     def warm_up(self, jobs: int) -> None:
         """Get ready for this many jobs at once, without waiting."""

@@ -16,7 +16,8 @@ from queue import Empty, SimpleQueue
 import psutil
 
 from mlir_rl.errors import MlirRLError
-from mlir_rl.limits import Limits
+from mlir_rl.limits import Limits, variable
+from mlir_rl.machine import Machine, host, usable_cores
 from mlir_rl.measure.job import Job, Measurement
 from mlir_rl.measure.references import ReferenceStore
 
@@ -51,7 +52,8 @@ class _Process:
                 start_new_session=True,  # Ctrl-C is for the parent to handle
             )
         self._connection = Connection(ours.detach())
-        self._connection.send(setup)
+        with suppress(OSError):  # `run` reports a worker that is dead already
+            self._connection.send(setup)
 
     def run(self, job: Job) -> Measurement:
         try:
@@ -63,6 +65,10 @@ class _Process:
             return self._connection.recv()
         except (EOFError, OSError):
             return self._death(job)
+
+    @property
+    def was_killed(self) -> bool:
+        return self._popen.returncode in (-signal.SIGKILL, -signal.SIGTERM)
 
     def is_healthy(self) -> bool:
         with suppress(psutil.Error):
@@ -81,7 +87,10 @@ class _Process:
     def _death(self, job: Job) -> Measurement:
         code, words = self._popen.wait(), self._last_words()
         if code == -signal.SIGALRM:
-            return Measurement("timeout", detail=f"{job.origin}: compiling or running it passed the time limit")
+            raised_by = f"{variable('compile_seconds')} and {variable('run_seconds')} raise them"
+            return Measurement(
+                "timeout", detail=f"{job.origin}: compiling or running it passed a time limit; {raised_by}"
+            )
         if "bad_alloc" in words or "out of memory" in words:
             return Measurement("out_of_memory", detail=f"{job.origin}: it ran out of memory")
         cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"
@@ -97,9 +106,9 @@ class LocalPool:
     """A `Measurer`. Each worker starts with its first job, and is replaced when it dies or grows."""
 
     def __init__(
-        self, workers: int, store: ReferenceStore, limits: Limits, command: Sequence[str] = WORKER_COMMAND
+        self, workers: int | None, store: ReferenceStore, limits: Limits, command: Sequence[str] = WORKER_COMMAND
     ) -> None:
-        self.workers = workers
+        self.workers = workers or len(usable_cores())
         self._command, self._setup = command, (store, limits)
         self._queue: SimpleQueue[tuple[Job, Future[Measurement]] | None] = SimpleQueue()
         self._lock = threading.Lock()
@@ -107,6 +116,9 @@ class LocalPool:
         self._processes: dict[int, _Process] = {}
         self._unfinished = 0
         self._closed = False
+
+    def machines(self) -> list[Machine]:
+        return [host()]
 
     def warm_up(self, jobs: int) -> None:
         for slot in range(min(jobs, self.workers)):
@@ -164,8 +176,11 @@ class LocalPool:
             self._processes.pop(slot).close()
 
     def _run(self, slot: int, job: Job) -> Measurement:
-        with suppress(_NeverStartedError):  # it died while idle, which is no fault of this job
-            return self._process(slot).run(job)
+        """A worker that died idle, or that something else killed, is no fault of the job, which gets a second try."""
+        with suppress(_NeverStartedError):
+            measurement = (process := self._process(slot)).run(job)
+            if measurement.status != "crash" or not process.was_killed:
+                return measurement
         try:
             return self._process(slot).run(job)
         except _NeverStartedError as error:

@@ -14,6 +14,7 @@ from mlir_rl.files import replacing
 
 FORMAT_VERSION = 1
 """Raise it when the layout, or the way inputs are drawn, changes."""
+FOLDER_NAME = "references"
 MAX_BYTES = 4 << 30
 
 

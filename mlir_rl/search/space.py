@@ -8,7 +8,7 @@ from typing import Protocol
 
 from mlir_rl.errors import ScheduleError
 from mlir_rl.ir.program import Program
-from mlir_rl.machine import host
+from mlir_rl.machine import Machine, host
 from mlir_rl.schedule.actions.fuse import Fuse
 from mlir_rl.schedule.actions.fuse_tile import FuseTile
 from mlir_rl.schedule.actions.stop import Stop
@@ -29,6 +29,8 @@ _STEP_PENALTY = 1.004
 class Guide(Protocol):
     """What has been learned from other programs."""
 
+    def on(self, machine: Machine) -> "Guide": ...
+
     def cycles(self, state: State, threads: int) -> float: ...
 
     def likeliest(self, root: Plan, threads: int) -> Plan: ...
@@ -37,14 +39,17 @@ class Guide(Protocol):
 
 
 class Space:
-    def __init__(self, program: Program, menu: Menu, seed: int, guide: Guide | None = None) -> None:
-        self.menu, self.random, self.guide = menu, Random(seed), guide
+    def __init__(
+        self, program: Program, menu: Menu, seed: int, guide: Guide | None = None, machine: Machine | None = None
+    ) -> None:
+        self.menu, self.random, self._machine = menu, Random(seed), machine or host()
+        self.guide = guide and guide.on(self._machine)
         self.root = Plan.of(program)
         self._openers = [action for action in menu.actions if action not in (Stop, Vectorize)]
 
     def estimate(self, plan: Plan) -> float:
         state, threads = plan.state, self.menu.threads
-        cycles = self.guide.cycles(state, threads) if self.guide else estimated_cycles(state, host(), threads)
+        cycles = self.guide.cycles(state, threads) if self.guide else estimated_cycles(state, self._machine, threads)
         return cycles * _STEP_PENALTY ** len(plan.schedule.steps)
 
     def uniform(self) -> Plan:

@@ -1,6 +1,7 @@
 """From a program and a budget to the fastest checked kernel found."""
 
 import math
+import warnings
 from dataclasses import dataclass, replace
 
 from mlir_rl.compiler.kernel import Kernel
@@ -9,7 +10,8 @@ from mlir_rl.errors import MlirRLError, ProgramError
 from mlir_rl.files import AnyPath
 from mlir_rl.ir.compute import MAX_LOOPS
 from mlir_rl.ir.program import Program
-from mlir_rl.measure.meter import Meter
+from mlir_rl.machine import host
+from mlir_rl.measure.meter import Meter, measurer_for
 from mlir_rl.schedule.schedule import Schedule
 from mlir_rl.search.driver import Budget
 from mlir_rl.search.methods import GUIDED, METHODS
@@ -48,22 +50,27 @@ def optimize(
     measurements: int | None = None,
     seed: int = 0,
     progress: bool = True,
+    measure: str = "local",
+    address: str | None = None,
 ) -> Result:
     """Search for `budget` seconds, or until `measurements` schedules have been tried. 0 takes the first answer.
 
     `policy` is a checkpoint, or its run's folder, that guides the search in place of the shipped one.
+    `measure="ray"` measures on the Ray cluster at `address`, or else on a local one.
     Timing the root comes first, and is outside the budget. The result is checked against the root, and never slower.
     """
     _check(program, budget, method, measurements)
     menu = replace(default_menu(threads), max_loops=MAX_LOOPS, max_operands=MAX_LOOPS)
     program.load_weights()  # if they are missing, say so before the search
-    with Meter() as meter:
+    with Meter(make_measurer=measurer_for(measure, address)) as meter:
         meter.check_fits(program)
         meter.warm_up(_FIRST_BATCH if budget else 1)
         guide = guide_for(method, policy)
         root = meter.root(program).result()
         if root.status != "ok":
             raise ProgramError(root.detail)
+        if (machine := meter.machine_for(program)) != host():
+            warnings.warn(f"it is tuned and timed on {machine.key}, and compiled for {host().key}", stacklevel=2)
         setting = Setting(meter, menu, METHODS[method], seed, guide)
         blocks = timed_blocks(program, setting) if is_large(program) else None
         limit = Budget(budget, math.inf if measurements is None else measurements)

@@ -7,7 +7,6 @@ from mlir_rl.errors import MlirRLError
 from mlir_rl.ir.builder import Builder
 from mlir_rl.ir.expr import element_bytes
 from mlir_rl.ir.program import Program
-from mlir_rl.machine import host
 from mlir_rl.measure.meter import Meter
 from mlir_rl.schedule.schedule import Plan, Schedule
 
@@ -24,14 +23,14 @@ class Peak(NamedTuple):
 
 def measure_peak(program: Program, threads: int, meter: Meter) -> Peak:
     element = "f64" if any(buffer.element == "f64" for buffer in program.signature.inputs) else "f32"
-    arithmetic, width = _arithmetic(element, threads)
-    flops_ns = _time(
+    arithmetic, width = _arithmetic(element, threads, meter.machine_for(program).vector_bytes)
+    flops_ns = time_of(
         arithmetic, f"operation_1: fuse(operation_0) parallelize(d0={width}) vectorize(d0={width})", threads, meter
     )
     size = min(max(1 << program.signature.bytes.bit_length(), _STREAMED_BYTES[0]), _STREAMED_BYTES[1])
     share = size // 16 // threads // 64 * 64 + 64
     stream = operators.add(share * threads).program
-    stream_ns = _time(stream, f"operation_0: parallelize(d0={share}) vectorize(d0=64)", threads, meter)
+    stream_ns = time_of(stream, f"operation_0: parallelize(d0={share}) vectorize(d0=64)", threads, meter)
     return Peak(arithmetic.flops / flops_ns, gibps(stream, stream_ns))
 
 
@@ -40,9 +39,9 @@ def gibps(program: Program, time_ns: float) -> float:
     return program.signature.bytes / 2**30 / (time_ns / 1e9)
 
 
-def _arithmetic(element: str, threads: int) -> tuple[Program, int]:
+def _arithmetic(element: str, threads: int, vector_bytes: int) -> tuple[Program, int]:
     """Sums of products that never leave the registers, and how many of them each thread has."""
-    width = _CHAINS * host().vector_bytes // element_bytes(element)
+    width = _CHAINS * vector_bytes // element_bytes(element)
     build = Builder(element)
     factors, terms = build.argument(width * threads), build.argument(1 << 15)
     body = ["arith.mulf %a, %b", "arith.addf %t0, %out"]
@@ -51,8 +50,8 @@ def _arithmetic(element: str, threads: int) -> tuple[Program, int]:
     ), width
 
 
-def _time(program: Program, schedule: str, threads: int, meter: Meter) -> int:
+def time_of(program: Program, schedule: str, threads: int, meter: Meter) -> int:
     measurement = meter.submit(Plan.of(program, Schedule.parse(schedule)), threads).result()
     if measurement.time_ns is None:
-        raise MlirRLError(f"measuring this machine's peak failed: {measurement.detail}")
+        raise MlirRLError(f"measuring this machine failed: {measurement.detail}")
     return measurement.time_ns

@@ -29,7 +29,7 @@ class Setting:
     guide: Guide | None
 
     def space(self, program: Program) -> Space:
-        return Space(program, self.menu, self.seed, self.guide)
+        return Space(program, self.menu, self.seed, self.guide, self.meter.machine_for(program))
 
 
 class Outcome(NamedTuple):

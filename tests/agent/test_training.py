@@ -1,5 +1,4 @@
 import shutil
-from concurrent.futures import Future
 
 import gymnasium as gym
 import pytest
@@ -7,34 +6,29 @@ import torch
 
 from mlir_rl import MlirRLError
 from mlir_rl.agent import checkpoint
+from mlir_rl.agent.agent import Agent
 from mlir_rl.agent.policy import stacked
 from mlir_rl.agent.ppo import PPOConfig
 from mlir_rl.agent.rollout import walk
+from mlir_rl.agent.teacher import Teacher, TeacherConfig
 from mlir_rl.agent.trainer import Trainer
+from mlir_rl.benchmarks import operators
 from mlir_rl.measure.job import Measurement
 from mlir_rl.measure.meter import Meter
-from tests.support import FORMATS
+from tests.support import FORMATS, FakeMeasurer
 
 
-class PrefersOneVectorLoop:
-    """A fake measurer, so that learning can be tested without noise."""
+class PrefersOneVectorLoop(FakeMeasurer):
+    """So that learning can be tested without noise."""
 
-    def __init__(self, *_):
-        self.workers = 1
-
-    def submit(self, job):
-        future = Future()
-        future.set_result(Measurement("ok", 100 if "vectorize(d2=" in (job.schedule or "") else 1000))
-        return future
-
-    def close(self):
-        pass
+    def measure(self, job):
+        return Measurement("ok", 100 if "vectorize(d2=" in (job.schedule or "") else 1000)
 
 
 @pytest.fixture
 def env(matmul_file):
     with gym.make("mlir_rl:MlirRL-v0", files=[matmul_file]) as made:
-        made.unwrapped.meter = made.unwrapped.roots._meter = Meter(make_measurer=PrefersOneVectorLoop)
+        made.unwrapped.meter = Meter(make_measurer=PrefersOneVectorLoop)
         yield made.unwrapped
 
 
@@ -43,9 +37,11 @@ def trainer_in(env, folder, **config):
     return Trainer(env, PPOConfig(**{"hidden": 16, **config}), 0, folder)
 
 
-def test_the_policy_learns_what_pays(env, tmp_path):
-    trainer = trainer_in(env, tmp_path)
+@pytest.mark.parametrize("batches_ahead", [0, 1])
+def test_the_policy_learns_what_pays(env, tmp_path, batches_ahead):
+    trainer = trainer_in(env, tmp_path, batches_ahead=batches_ahead)
     trainer.train(400)
+    assert trainer.statuses.total() == 400
     (episode,) = walk(trainer.policy, [env.start(env.benchmarks[0])], random=None)
     assert "vectorize(d2=" in str(episode.cursor.plan.schedule)
     assert trainer.curve[-1][1] > trainer.curve[0][1] + 1
@@ -88,6 +84,7 @@ def test_a_checkpoint_in_format_1_resumes(env, tmp_path):
         (lambda saved: saved | {"format": 99}, "upgrade mlir-rl"),
         (lambda saved: saved | {"spaces": saved["spaces"] | {"max_loops": 7}}, "max_loops=7"),
         (lambda saved: saved | {"code": print}, "damaged"),
+        (lambda saved: {key: saved[key] for key in saved.keys() - {"random"}}, "damaged"),
     ],
 )
 def test_a_checkpoint_that_does_not_fit_is_refused(env, tmp_path, change, cause):
@@ -96,3 +93,25 @@ def test_a_checkpoint_that_does_not_fit_is_refused(env, tmp_path, change, cause)
     torch.save(change(checkpoint.load(trainer.checkpoint_path)), trainer.checkpoint_path)
     with pytest.raises(MlirRLError, match=rf"checkpoint\.pt: .*{cause}"):
         trainer.resume()
+
+
+def test_one_wrong_byte_in_a_checkpoint_is_noticed(env, tmp_path):
+    trainer = trainer_in(env, tmp_path)
+    trainer.save()
+    data = bytearray(trainer.checkpoint_path.read_bytes())
+    data[data.index(trainer.policy.vectors.weight.detach().numpy().tobytes())] ^= 1
+    trainer.checkpoint_path.write_bytes(data)
+    with pytest.raises(MlirRLError, match=r"checkpoint\.pt: it is damaged"):
+        trainer.resume()
+
+
+def test_searches_that_were_under_way_at_a_checkpoint_are_done_and_counted_once(env):
+    benchmarks = [operators.matmul(24, 20, size) for size in range(40, 45)]
+    config = TeacherConfig(programs=5, measurements=6, updates=1, final_updates=0)
+    first, resumed = (Teacher(Agent.untrained(env.menu, 8), benchmarks, env.meter, config, 0) for _ in range(2))
+    list(first.rounds())
+    saved = first.state_dict()
+    resumed.load_state_dict(saved | {"studied": saved["studied"][3:], "settled": 0, "measurements": 12})
+    list(resumed.rounds())
+    assert sorted(each.name for each in resumed.studied) == sorted(each.name for each in benchmarks)
+    assert resumed.measurements == first.measurements == 30

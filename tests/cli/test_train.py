@@ -1,9 +1,10 @@
 import json
 import shutil
-import subprocess
 import sys
-from pathlib import Path
+import time
+from contextlib import suppress
 
+import psutil
 import pytest
 from torch.nn.utils import parameters_to_vector
 
@@ -11,14 +12,11 @@ import mlir_rl
 from mlir_rl.agent.agent import load_agent
 from mlir_rl.agent.checkpoint import SHIPPED
 from mlir_rl.evaluation.summary import FILE_NAME, read_summary
-from tests.support import FORMATS, arguments_for, assert_close, refusal
-
-TRAIN = Path(__file__).parents[2] / "train.py"
+from tests.support import FORMATS, arguments_for, assert_close, finished, refusal, start_training
 
 
 def train(matmul_file, *arguments):
-    command = [sys.executable, TRAIN, *arguments, f"benchmarks_folder_path={matmul_file.parent}"]
-    return subprocess.run(command, cwd=matmul_file.parents[1], capture_output=True, text=True)
+    return finished(start_training(matmul_file, *arguments))
 
 
 def test_a_run_leaves_its_results_and_resumes(matmul_file, tmp_path):
@@ -35,8 +33,8 @@ def test_a_run_leaves_its_results_and_resumes(matmul_file, tmp_path):
     assert "mine" in first.stdout
 
     assert train(matmul_file, *arguments).returncode == 2
-    finished = train(matmul_file, *arguments, "resume=true")
-    assert (finished.returncode, read_summary(folder)) == (0, summary)
+    again = train(matmul_file, *arguments, "resume=true")
+    assert (again.returncode, read_summary(folder)) == (0, summary)
     longer = train(matmul_file, "hydra.run.dir=run", "episodes=1.2e1", "resume=true")
     assert "after 8 episodes" in longer.stdout
     assert read_summary(folder)["episodes"] == 12
@@ -45,8 +43,8 @@ def test_a_run_leaves_its_results_and_resumes(matmul_file, tmp_path):
 def test_fine_tuning_goes_on_from_the_shipped_policy_and_resumes(matmul_file, tmp_path):
     arguments = ("--config-name", "finetune", "hydra.run.dir=run", "teacher.measurements=4", "resume=true")
     for programs in (1, 2):
-        finished = train(matmul_file, *arguments, f"teacher.programs={programs}")
-        assert finished.returncode == 0, finished.stderr
+        run = train(matmul_file, *arguments, f"teacher.programs={programs}")
+        assert run.returncode == 0, run.stderr
         assert read_summary(tmp_path / "run")["schedules_tried"] == 4 * programs
     tuned, given = (parameters_to_vector(load_agent(each).policy.parameters()) for each in (tmp_path / "run", SHIPPED))
     assert 0 < (tuned - given).abs().max() < 0.01
@@ -55,15 +53,29 @@ def test_fine_tuning_goes_on_from_the_shipped_policy_and_resumes(matmul_file, tm
     assert_close(mlir_rl.optimize(program, 0, policy=tmp_path / "run" / "policy.pt").kernel(a, b), a @ b)
 
 
-def test_a_sweep_runs_every_job(matmul_file, tmp_path):
-    swept = train(matmul_file, "-m", "seed=0,1", "agent.lr=1e-3", "episodes=4", "hydra.sweep.dir=sweep")
-    assert swept.returncode == 0, swept.stderr
-    assert [read_summary(tmp_path / "sweep" / job)["seed"] for job in "01"] == [0, 1]
+def test_with_no_address_ray_starts_here_and_ends_with_the_run(matmul_file, tmp_path):
+    trainer, started = start_training(matmul_file, "measure=ray", "hydra.run.dir=run", "episodes=8"), set()
+    while trainer.poll() is None:
+        with suppress(psutil.NoSuchProcess):
+            started.update(psutil.Process(trainer.pid).children(recursive=True))
+        time.sleep(0.2)
+    assert trainer.returncode == 0, finished(trainer).stderr
+    assert read_summary(tmp_path / "run")["training_statuses"] == {"ok": 8}
+    assert len(started) > 4
+    assert all(each.status() == psutil.STATUS_ZOMBIE for each in psutil.wait_procs(started, 10)[1])
 
 
 @pytest.mark.parametrize(
     ("override", "cause"),
-    [("sead=1", "sead"), ("seed=x", "seed"), ("agent.lr=-1", "agent.lr"), ("json_file=absent.json", "absent.json")],
+    [
+        ("sead=1", "sead"),
+        ("seed=x", "seed"),
+        ("agent.lr=-1", "agent.lr"),
+        ("json_file=absent.json", "absent.json"),
+        ("limits.ops=0", "limits.ops"),
+        ("limits.loops=1", "limits.loops raises it"),
+        ("measure.address=head:6379", "Ray"),
+    ],
 )
 def test_a_bad_setting_exits_2(capsys, monkeypatch, tmp_path, override, cause):
     monkeypatch.setattr(sys, "argv", ["mlir-rl"])

@@ -1,6 +1,7 @@
 """A real worker whose compiled schedules have the fault that the first argument names. Roots stay sound."""
 
 import ctypes
+import os
 import sys
 import time
 
@@ -16,6 +17,9 @@ def faulty_apply(emit, node, operands):
     if fault == "crash":
         ctypes.string_at(0)
     if fault == "hang":
+        time.sleep(600)
+    if fault.startswith("pause:") and not os.path.islink(sign := fault.removeprefix("pause:")):
+        os.symlink(str(os.getpid()), sign)
         time.sleep(600)
     if fault == "wrong_op" and node.name == "arith.addf":
         node = type(node)("arith.subf", node.operands, node.type)

@@ -1,4 +1,7 @@
+import os
+import signal
 import sys
+import time
 from functools import partial
 from pathlib import Path
 
@@ -60,6 +63,22 @@ def test_a_crash_is_not_kept_as_final():
         assert meter.submit(PLAN).result().status == "crash"
     with Meter() as meter:
         assert meter.submit(PLAN).result().status == "ok"
+
+
+@pytest.mark.parametrize(("kills", "status"), [(1, "ok"), (2, "crash")])
+def test_a_worker_killed_in_mid_measurement_costs_no_result_the_first_time(tmp_path, kills, status):
+    paused = tmp_path / "paused"
+    with Meter(workers=1, make_measurer=faulty(f"pause:{paused}")) as meter:
+        future = meter.submit(PLAN)
+        for kills_left in reversed(range(kills)):
+            while not paused.is_symlink():
+                time.sleep(0.01)
+            pid = int(os.readlink(paused))
+            if kills_left:
+                paused.unlink()
+            os.kill(pid, signal.SIGKILL)
+        assert future.result().status == status
+        assert len(meter.fastest(PROGRAM, 1, 9)) == 1 + (status == "ok")
 
 
 def test_a_worker_that_died_idle_costs_nothing_and_none_outlives_the_meter():

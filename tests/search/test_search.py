@@ -1,5 +1,3 @@
-from concurrent.futures import Future
-
 import pytest
 
 from mlir_rl import Program, Schedule
@@ -10,27 +8,17 @@ from mlir_rl.schedule.schedule import Plan
 from mlir_rl.search.driver import Budget, Search
 from mlir_rl.search.methods import METHODS
 from mlir_rl.search.space import Space
-from tests.support import HAZARDS, hazard, menu
+from tests.support import HAZARDS, FakeMeasurer, hazard, menu
 
 MATMUL = operators.matmul(96, 200, 160).program
 
 
-class Counting:
-    """A measurer for the logic alone: longer schedules are faster, and packing miscompiles."""
+class Counting(FakeMeasurer):
+    """Longer schedules are faster, and packing miscompiles."""
 
-    workers = 2
-
-    def __init__(self, *_):
-        pass
-
-    def submit(self, job):
-        future = Future()
+    def measure(self, job):
         text = job.schedule or ""
-        future.set_result(Measurement("wrong_result") if "pack" in text else Measurement("ok", 10_000 - len(text)))
-        return future
-
-    def close(self):
-        pass
+        return Measurement("wrong_result") if "pack" in text else Measurement("ok", 10_000 - len(text))
 
 
 def searched(program, method, budget):
