@@ -5,7 +5,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from mlir_rl.cli import evaluate, import_, inspect, optimize, record, report, run, split
+from mlir_rl.cli import cache, evaluate, import_, inspect, optimize, record, report, run, split
 from mlir_rl.cli.output import exit_on_bad_input
 
 _COMMANDS = {
@@ -17,6 +17,7 @@ _COMMANDS = {
     "split": split,
     "evaluate": evaluate,
     "report": report,
+    "cache": cache,
 }
 
 
