@@ -1,9 +1,11 @@
-"""Show a program's ops, their loops and accesses, and op counts."""
+"""Show a program's ops, their loops and accesses, and op counts; or this machine's speed and noise."""
 
 import argparse
 from typing import Any
 
+from mlir_rl.cli import machine
 from mlir_rl.cli.output import add_program_arguments, print_json, print_table
+from mlir_rl.errors import MlirRLError
 from mlir_rl.ir.bindings import fresh_context, parse
 from mlir_rl.ir.expr import Access
 from mlir_rl.ir.metrics import count_number_of_operations
@@ -12,10 +14,18 @@ from mlir_rl.ir.program import Program
 from mlir_rl.registry import DEFAULT_ID, presets
 from mlir_rl.schedule.state import State
 
-add_arguments = add_program_arguments
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_program_arguments(parser, optional=True)
+    parser.add_argument("--machine", action="store_true", help="the CPU, its peak rates and its timing noise instead")
 
 
 def execute(options: argparse.Namespace) -> None:
+    if options.machine == (options.file is not None):
+        raise MlirRLError("inspect takes either a file or --machine")
+    if options.machine:
+        machine.describe(options.json)
+        return
     program = Program.from_file(options.file, options.entry)
     state = State.start(program)
     with fresh_context():

@@ -9,6 +9,7 @@ import pytest
 
 import mlir_rl
 from mlir_rl.benchmarks import Benchmarks, operators
+from mlir_rl.cli import machine
 from tests.support import command, refusal
 
 
@@ -16,6 +17,16 @@ def test_inspect_shows_ops_loops_and_counts(capsys, matmul_file):
     assert "d0=24 parallel, d1=48 parallel, d2=20 reduction" in command(capsys, "inspect", matmul_file)
     report = json.loads(command(capsys, "inspect", matmul_file, "--json"))
     assert (report["flops"], report["op_counts"]["linalg.matmul"]) == (2 * 24 * 20 * 48, 1)
+
+
+def test_inspect_describes_the_machine_and_advises_when_it_is_noisy(capsys, monkeypatch):
+    monkeypatch.setattr(machine, "TOLERABLE", -1)
+    report = json.loads(command(capsys, "inspect", "--machine", "--json"))
+    assert report["cores"] == len(os.sched_getaffinity(0))
+    assert min(report["peak_gflops"], report["peak_cache_gibps"], report["peak_memory_gibps"]) > 0
+    assert 0 <= report["noise"] <= report["worst_noise"]
+    assert "too noisy" in report["advice"]
+    assert "either a file or --machine" in refusal(capsys, "inspect")
 
 
 def test_an_op_with_too_many_loops_runs_as_it_is_and_inspect_says_why(capsys, tmp_path):
