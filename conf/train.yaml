@@ -4,6 +4,7 @@ defaults:
   - env: MlirRL-v0
   - measure: local
   - _self_
+  - sweep: null
 
 seed: 0
 episodes: 2400
