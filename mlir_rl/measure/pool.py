@@ -18,10 +18,11 @@ import psutil
 from mlir_rl.errors import MlirRLError
 from mlir_rl.limits import Limits, variable
 from mlir_rl.machine import Machine, host, usable_cores
+from mlir_rl.measure import launch
 from mlir_rl.measure.job import Job, Measurement
 from mlir_rl.measure.references import ReferenceStore
 
-WORKER_COMMAND = (sys.executable, "-P", "-m", "mlir_rl.measure.worker")
+WORKER_COMMAND = (sys.executable, "-P", launch.__file__, "mlir_rl.measure.worker")
 _MAX_IDLE_BYTES = 900 << 20
 """LLVM's JIT never gives all its memory back."""
 _ENVIRONMENT = {
