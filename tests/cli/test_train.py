@@ -77,9 +77,10 @@ def test_with_no_address_ray_starts_here_and_ends_with_the_run(matmul_file, tmp_
         ("measure.address=head:6379", "Ray"),
     ],
 )
-def test_a_bad_setting_exits_2(capsys, monkeypatch, tmp_path, override, cause):
+def test_a_bad_setting_exits_2(capsys, monkeypatch, matmul_file, tmp_path, override, cause):
     monkeypatch.setattr(sys, "argv", ["mlir-rl"])
-    assert cause in refusal(capsys, "train", override, f"hydra.run.dir={tmp_path}")
+    folders = f"benchmarks_folder_path={matmul_file.parent}", f"hydra.run.dir={tmp_path}"
+    assert cause in refusal(capsys, "train", override, *folders)
 
 
 def test_a_summary_in_format_1_opens(tmp_path):
