@@ -24,6 +24,8 @@ class Limits:
     """Plus one second for each op."""
     run_seconds: float = 10.0
     """A schedule gets 30 times its root's time more; a root gets 50 ns for each operation more."""
+    patience_seconds: float = 1.0
+    """For a slowed core to recover, in a reported figure. A root gets a quarter, and a reward a fiftieth."""
 
     @classmethod
     def in_force(cls) -> Self:

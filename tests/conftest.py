@@ -14,6 +14,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts backg
 def cache_dir(tmp_path, monkeypatch):
     """Each test has an empty cache, and none touches the user's."""
     monkeypatch.setenv("MLIR_RL_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("MLIR_RL_LIMIT_PATIENCE_SECONDS", "0.01")  # no test depends on a time
     monkeypatch.delenv("DISABLE_IMG2COL", raising=False)
     return tmp_path / "cache"
 

@@ -1,8 +1,8 @@
 """The timing protocol."""
 
-import statistics
+import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 _SHORTEST_UNREPEATED_NS = 2e6
@@ -10,9 +10,14 @@ _SHORTEST_UNREPEATED_NS = 2e6
 _LONGEST_REPEATED_NS = 2e9
 """Above this, a disturbance is a small part of a run, and repeating it costs too much."""
 _MOST_ROUNDS = 3
-_STEADY_SPREAD = 1.2
 _LEAST_CPU_SHARE = 0.95
 _CLOCK_SLACK_NS = 2000
+_CALM_RUNS = 3
+_SLOW_PACE = 1.3
+"""A busy sibling hyperthread makes the probe about 1.7 times as slow, and a change of clock speed 1.1 times."""
+_PROBE_EVERY_SECONDS = 3e-4
+_PACE_MEMORY_SECONDS = 60
+"""A core that has stayed slow for this long is taken to be so."""
 
 
 class Effort(NamedTuple):
@@ -21,49 +26,80 @@ class Effort(NamedTuple):
     seconds: float
     runs: int
     most_seconds: float
+    patience: float = 0
+    """The part of `limits.patience_seconds` that it waits for a slowed core."""
 
 
-QUICK = Effort(0.015, 3, 0.08)
-ROOT = Effort(0.05, 5, 0.25)
-CAREFUL = Effort(0.1, 7, 0.6)
+QUICK = Effort(0.015, 3, 0.08, 0.02)
+ROOT = Effort(0.05, 5, 0.25, 0.25)
+CAREFUL = Effort(0.1, 7, 0.6, 1)
 
 
 class Run(NamedTuple):
     ns: int
     preempted: bool = False
     """Whether something else had the core for part of it."""
+    slowed: bool = False
+    """Whether the core was slow before or after it, as when another tenant of the host uses its sibling."""
 
 
-def time_once(call: Callable[[], object]) -> Run:
-    cpu_start, start = time.process_time_ns(), time.perf_counter_ns()
-    call()
-    elapsed = time.perf_counter_ns() - start
-    return Run(elapsed, time.process_time_ns() - cpu_start + _CLOCK_SLACK_NS < _LEAST_CPU_SHARE * elapsed)
+def _probe_ns() -> int:
+    start = time.perf_counter_ns()
+    sum(range(500))
+    return time.perf_counter_ns() - start
 
 
-def fastest(run: Callable[[], Run], first: Run, effort: Effort, cutoff_ns: float | None = None) -> int:
+class Stopwatch:
+    """Times runs, and between them a fixed loop, which shows a slowdown that no clock or counter here does."""
+
+    def __init__(self, probe: Callable[[], int] = _probe_ns, clock: Callable[[], float] = time.monotonic) -> None:
+        self._probe, self._clock = probe, clock
+        self._least_ns, self._slow = math.inf, False
+        self._last_probe = self._last_calm = -math.inf
+
+    def time(self, call: Callable[[], object]) -> Run:
+        slow_before = self._is_slow()
+        cpu_start, start = time.process_time_ns(), time.perf_counter_ns()
+        call()
+        elapsed = time.perf_counter_ns() - start
+        preempted = time.process_time_ns() - cpu_start + _CLOCK_SLACK_NS < _LEAST_CPU_SHARE * elapsed
+        return Run(elapsed, preempted, self._is_slow() or slow_before)
+
+    def _is_slow(self) -> bool:
+        if (now := self._clock()) - self._last_probe > _PROBE_EVERY_SECONDS:
+            ns = min(self._probe() for _ in range(3))  # the first finds cold caches
+            self._least_ns = ns if now - self._last_calm > _PACE_MEMORY_SECONDS else min(ns, self._least_ns)
+            self._slow, self._last_probe = ns > _SLOW_PACE * self._least_ns, now
+            if not self._slow:
+                self._last_calm = now
+        return self._slow
+
+
+def fastest(
+    run: Callable[[], Run], first: Run, effort: Effort, patience_seconds: float, cutoff_ns: float | None = None
+) -> int:
     """The least time of `run`, which times itself. Disturbances only ever add time, so the least varies least."""
     runs = _round(run, first, effort, cutoff_ns)
-    best = min(runs).ns
     for _ in range(_MOST_ROUNDS - 1):
-        if best > _LONGEST_REPEATED_NS or not disturbed(runs):
+        if not (best := min(runs)).preempted or best.ns > _LONGEST_REPEATED_NS:
             break
-        runs = _round(run, run(), effort, cutoff_ns)
-        best = min(best, min(runs).ns)
-    return best
+        runs += _round(run, run(), effort, cutoff_ns)
+    best_ns, calm = min(runs).ns, sum(not each.slowed for each in runs)
+    wanted = 0 if _is_loser(best_ns, cutoff_ns) else min(_CALM_RUNS, len(runs))
+    deadline = time.perf_counter() + effort.patience * patience_seconds
+    while calm < wanted and time.perf_counter() + best_ns / 1e9 < deadline:
+        again = run()
+        best_ns, calm = min(best_ns, again.ns), calm + (not again.slowed)
+    return best_ns
 
 
-def disturbed(runs: Sequence[Run]) -> bool:
-    """Whether even the fastest run lost its core, or most runs are far from it, so that it may be slowed too."""
-    best = min(runs)
-    return (
-        best.preempted or statistics.median_low(each.ns for each in runs) > _STEADY_SPREAD * best.ns + _CLOCK_SLACK_NS
-    )
+def _is_loser(ns: int, cutoff_ns: float | None) -> bool:
+    return cutoff_ns is not None and ns > max(cutoff_ns, _SHORTEST_UNREPEATED_NS)
 
 
 def _round(run: Callable[[], Run], first: Run, effort: Effort, cutoff_ns: float | None) -> list[Run]:
     runs, best, start = [first], first.ns, time.perf_counter() - first.ns / 1e9
-    if cutoff_ns is not None and first.ns > max(cutoff_ns, _SHORTEST_UNREPEATED_NS):
+    if _is_loser(first.ns, cutoff_ns):
         return runs
     while (spent := time.perf_counter() - start) < (
         effort.seconds if len(runs) >= effort.runs else effort.most_seconds

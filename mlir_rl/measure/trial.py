@@ -15,9 +15,11 @@ from mlir_rl.measure import checking
 from mlir_rl.measure.job import Job, Measurement, Status, memory_refusal
 from mlir_rl.measure.leases import leased
 from mlir_rl.measure.references import Reference, ReferenceStore
-from mlir_rl.measure.timing import CAREFUL, QUICK, ROOT, Run, fastest, time_once
+from mlir_rl.measure.timing import CAREFUL, QUICK, ROOT, Run, Stopwatch, fastest
 from mlir_rl.schedule.schedule import Plan, Schedule
 
+_STOPWATCH = Stopwatch()
+"""One for the process, since it must have seen the core at full speed."""
 _KEPT_BYTES = 192 << 20
 _KEPT_PROGRAMS = 64
 _SLOWEST_OVER_ROOT = 30
@@ -56,7 +58,7 @@ class _Runner:
         for result, seed in self._seeds:
             result[...] = seed
         with _alarm(self._seconds):
-            return time_once(self._binding.run)
+            return _STOPWATCH.time(self._binding.run)
 
 
 class Trials:
@@ -104,7 +106,8 @@ class Trials:
         for number, (got, want) in enumerate(zip(run.results, bench.reference.outputs, strict=True)):
             if difference := checking.mismatch(got, want, tolerance, bench.typical_sizes[number]):
                 raise _FailedError("wrong_result", f"{job.origin}: in result {number}, {difference}")
-        return Measurement("ok", fastest(run, first, CAREFUL if job.careful else QUICK, job.cutoff_ns))
+        effort = CAREFUL if job.careful else QUICK
+        return Measurement("ok", fastest(run, first, effort, self._limits.patience_seconds, job.cutoff_ns))
 
     def _compile(self, plan: Plan, threads: int) -> Executable:
         program = plan.state.program
@@ -151,7 +154,8 @@ class Trials:
             inputs = checking.draw_inputs(program, best)
             run = _Runner(program, executable, inputs, seconds)
             first = run()
-        reference = Reference(best, run.results, fastest(run, first, CAREFUL if job.careful else ROOT))
+        root_ns = fastest(run, first, CAREFUL if job.careful else ROOT, self._limits.patience_seconds)
+        reference = Reference(best, run.results, root_ns)
         self._store.save(job.program_hash, reference)
         return self._keep(job, program, inputs, reference)
 

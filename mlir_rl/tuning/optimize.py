@@ -10,6 +10,7 @@ from mlir_rl.errors import MlirRLError, ProgramError
 from mlir_rl.files import AnyPath
 from mlir_rl.ir.compute import MAX_LOOPS
 from mlir_rl.ir.program import Program
+from mlir_rl.limits import Limits
 from mlir_rl.machine import host
 from mlir_rl.measure.meter import Meter, measurer_for
 from mlir_rl.schedule.schedule import Schedule
@@ -22,6 +23,8 @@ from mlir_rl.tuning.progress import progress_bar
 from mlir_rl.tuning.single import Setting, tune_whole
 
 _FIRST_BATCH = 5
+_PATIENCE_SHARE = 0.01
+"""Of the budget, for each finalist."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +65,9 @@ def optimize(
     _check(program, budget, method, measurements)
     menu = replace(default_menu(threads), max_loops=MAX_LOOPS, max_operands=MAX_LOOPS)
     program.load_weights()  # if they are missing, say so before the search
-    with Meter(make_measurer=measurer_for(measure, address)) as meter:
+    limits = Limits.in_force()
+    limits.patience_seconds = min(limits.patience_seconds, _PATIENCE_SHARE * max(budget, 1))
+    with Meter(limits=limits, make_measurer=measurer_for(measure, address)) as meter:
         meter.check_fits(program)
         meter.warm_up(_FIRST_BATCH if budget else 1)
         guide = guide_for(method, policy)

@@ -9,7 +9,7 @@ from mlir_rl.compiler.buffers import Recipe
 from mlir_rl.measure.checking import mismatch
 from mlir_rl.measure.leases import locked
 from mlir_rl.measure.references import Reference, ReferenceStore
-from mlir_rl.measure.timing import Effort, Run, fastest, time_once
+from mlir_rl.measure.timing import Effort, Run, Stopwatch, fastest
 
 MS = 10**6
 
@@ -31,31 +31,41 @@ def test_an_infinite_answer_is_matched_by_itself_alone(wrong):
 
 
 def test_the_least_of_the_runs_counts():
-    assert fastest(map(Run, [7, 3, 5]).__next__, Run(9), Effort(0, 4, 60)) == 3
+    assert fastest(map(Run, [7, 3, 5]).__next__, Run(9), Effort(0, 4, 60), 0) == 3
 
 
-@pytest.mark.parametrize(
-    "first_round",
-    [[Run(9 * MS, preempted=True)] * 3, [Run(9 * MS), Run(14 * MS), Run(12 * MS)]],
-    ids=["preempted", "unsteady"],
-)
-def test_a_disturbed_measurement_is_repeated_until_it_is_steady(first_round):
-    runs = iter([*first_round, *[Run(5 * MS)] * 3, Run(1)])
-    assert fastest(runs.__next__, next(runs), Effort(0, 3, 60)) == 5 * MS
+def test_a_preempted_measurement_is_repeated():
+    runs = iter([*[Run(9 * MS, preempted=True)] * 3, *[Run(5 * MS)] * 3, Run(1)])
+    assert fastest(runs.__next__, next(runs), Effort(0, 3, 60), 0) == 5 * MS
 
 
-def test_a_machine_that_never_calms_down_gets_three_rounds():
+def test_a_machine_that_always_preempts_gets_three_rounds():
     runs = (Run(number * MS, preempted=True) for number in range(20, 0, -1))
-    assert fastest(runs.__next__, next(runs), Effort(0, 3, 60)) == 12 * MS
+    assert fastest(runs.__next__, next(runs), Effort(0, 3, 60), 0) == 12 * MS
+
+
+@pytest.mark.parametrize(("patience_seconds", "least"), [(600, 5 * MS), (0, 9 * MS)])
+def test_a_slowed_core_is_waited_for_as_long_as_patience_lasts(patience_seconds, least):
+    runs = iter([*[Run(9 * MS, slowed=True)] * 50, Run(6 * MS), Run(7 * MS), Run(5 * MS), Run(1)])
+    assert fastest(runs.__next__, next(runs), Effort(0, 3, 60, 1), patience_seconds) == least
 
 
 def test_a_run_without_the_core_is_noticed():
-    assert time_once(lambda: time.sleep(0.2)).preempted
+    assert Stopwatch().time(lambda: time.sleep(0.2)).preempted
+
+
+def test_a_slow_core_is_noticed_until_it_has_been_slow_for_a_minute():
+    core = {"probe": 0, "now": 0}
+    stopwatch, slowed = Stopwatch(lambda: core["probe"], lambda: core["now"]), []
+    for core["now"], core["probe"] in [(0, 100), (1, 110), (2, 170), (3, 100), (60, 170), (70, 170), (71, 170)]:
+        slowed.append(stopwatch.time(lambda: None).slowed)
+    assert slowed == [False, False, True, False, True, False, False]
 
 
 def test_a_clear_loser_runs_once():
-    assert fastest(lambda: Run(1), Run(10**9), Effort(0, 4, 60), cutoff_ns=1e7) == 10**9
-    assert fastest(lambda: Run(1), Run(10**9, preempted=True), Effort(0, 4, 60), cutoff_ns=1e7) == 1
+    effort = Effort(0, 4, 60, 1)
+    assert fastest(lambda: Run(1), Run(10**9, slowed=True), effort, 600, cutoff_ns=1e7) == 10**9
+    assert fastest(lambda: Run(1), Run(10**9, preempted=True), effort, 0, cutoff_ns=1e7) == 1
 
 
 def test_a_lease_has_one_holder(tmp_path):
