@@ -2,12 +2,14 @@
 
 import base64
 import io
+import textwrap
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogFormatter
 
 from mlir_rl.evaluation.record import SUBJECT, Evaluation
 from mlir_rl.files import replacing
@@ -15,6 +17,8 @@ from mlir_rl.files import replacing
 Curve = Sequence[tuple[int, float]]
 """Pairs the number of schedules tried so far with a batch's mean return."""
 _POINTS = 40
+_LABEL_COLUMNS = 80
+_LINE_INCHES = 0.22
 
 
 def save_png(figure: Figure, path: Path) -> None:
@@ -30,7 +34,7 @@ def data_uri(figure: Figure) -> str:
 
 def learning_curves(settings: Mapping[str, Sequence[Curve]]) -> Figure:
     """A thin line for each seed, and a thick one for their mean."""
-    figure, axes = _axes("schedules tried", "speedup over the root (geometric mean of a batch)")
+    figure, axes = _axes("schedules tried", "a batch's speedup over the root")
     means = []
     for number, curves in enumerate(settings.values()):
         seeds, color = [np.array(curve).T for curve in curves if curve], f"C{number % 10}"
@@ -42,9 +46,20 @@ def learning_curves(settings: Mapping[str, Sequence[Curve]]) -> Figure:
         points = [steps[each].mean() for each in bins], [np.exp(logs[each].mean()) for each in bins]
         means += axes.plot(*points, color=color, marker=".", linewidth=2)
     axes.axhline(1, color="grey", linewidth=0.8)
-    for text in axes.legend(means, [f" {setting}" for setting in settings]).get_texts():
+    labels = [textwrap.fill(f" {label}", _LABEL_COLUMNS) for label in _differences(list(settings))]
+    figure.set_figheight(figure.get_figheight() + _LINE_INCHES * sum(label.count("\n") + 1 for label in labels))
+    for text in figure.legend(means, labels, loc="outside lower left", fontsize="small").get_texts():
         text.set_parse_math(False)
     return figure
+
+
+def _differences(settings: Sequence[str]) -> list[str]:
+    """Each without the words that all have."""
+    words = [setting.split() for setting in settings]
+    return [
+        " ".join(word for word in own if not all(word in each for each in words)) or setting
+        for setting, own in zip(settings, words, strict=True)
+    ]
 
 
 def speedup_bars(evaluation: Evaluation) -> Figure:
@@ -63,7 +78,7 @@ def speedup_bars(evaluation: Evaluation) -> Figure:
     axes.set_xticks(range(len(families)), list(families), rotation=20, parse_math=False)
     axes.axhline(1, color="grey", linewidth=0.8)
     if axes.get_legend_handles_labels()[0]:
-        axes.legend()
+        figure.legend(loc="outside right upper")
     return figure
 
 
@@ -83,7 +98,7 @@ def roofline(evaluation: Evaluation) -> Figure:
         axes.plot(*zip(*(point[1:] for point in points if point[0] == family), strict=True), ".", label=family)
     axes.set_xscale("log")
     axes.xaxis.set_major_formatter("{x:g}")
-    for text in axes.legend().get_texts():
+    for text in figure.legend(loc="outside right upper").get_texts():
         text.set_parse_math(False)
     return figure
 
@@ -93,5 +108,6 @@ def _axes(xlabel: str, ylabel: str) -> tuple[Figure, Axes]:
     axes = figure.subplots()
     axes.set(xlabel=xlabel, ylabel=ylabel, yscale="log", axisbelow=True)
     axes.yaxis.set_major_formatter("{x:g}")
+    axes.yaxis.set_minor_formatter(LogFormatter())
     axes.grid(alpha=0.3)
     return figure, axes

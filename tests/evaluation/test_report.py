@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from mlir_rl.agent import checkpoint
+from mlir_rl.evaluation.plots import learning_curves
 from mlir_rl.evaluation.subjects import digest
 from tests.support import FORMATS, command, refusal
 
@@ -60,3 +61,14 @@ def test_a_run_is_evaluated_again_once_its_checkpoint_has_changed(capsys, matmul
 @pytest.mark.parametrize(("name", "cause"), [(".", "holds no run"), ("absent", "No such file")])
 def test_a_place_without_results_is_refused(capsys, tmp_path, name, cause):
     assert cause in refusal(capsys, "report", tmp_path / name)
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_legend_of_a_large_sweep_names_what_differs_and_covers_no_curve():
+    settings = {f"agent.lr={number / 7} json_file={'long/' * 40}": [[(8, 0.1), (16, 0.5)]] for number in range(20)}
+    figure = learning_curves(settings)
+    figure.draw_without_rendering()
+    (legend,), (axes,) = figure.legends, figure.axes
+    assert legend.get_texts()[7].get_text().strip() == "agent.lr=1.0"
+    assert not legend.get_window_extent().overlaps(axes.get_window_extent())
+    assert axes.get_window_extent().height > 2.5 * figure.dpi
