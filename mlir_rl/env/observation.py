@@ -48,11 +48,12 @@ class Observer:
             empty = {key: np.zeros(shape, np.float32) for key, shape in self.shapes.items()}
             return empty | {"machine": self._machine_vector.copy()}
         state, machine = cursor.plan.state, self._machine
-        if self._seen is None or self._seen[0] is not state:
+        seen = self._seen  # read once, since forks on other threads share this observer
+        if seen is None or seen[0] is not state:
             rows = features.loop_rows(state.nest, machine, *self.shapes["loops"])
             operands = features.operand_rows(state, machine, self._menu.max_operands)
-            self._seen = (state, rows, operands, features.op_vector(state, machine))
-        loops, operands, op = (array.copy() for array in self._seen[1:])
+            seen = self._seen = (state, rows, operands, features.op_vector(state, machine))
+        loops, operands, op = (array.copy() for array in seen[1:])
 
         sizes: dict[int, int] = {}
         pointed: list[int] = []
