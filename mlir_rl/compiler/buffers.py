@@ -43,7 +43,7 @@ def seeded(buffer: Buffer, seed: int, recipe: Recipe) -> Array:
         flat[:] = random.integers(0, 2, flat.size, np.uint8)
         return array
     signed = recipe.signed and buffer.dtype.kind != "u" and buffer.element != "index"
-    if buffer.dtype.kind != "f":
+    if not buffer.is_float:
         flat[:] = random.integers(1, recipe.largest_integer + 1, flat.size, np.int8)
         if signed:
             flat *= random.integers(0, 2, flat.size, np.int8) * 2 - 1

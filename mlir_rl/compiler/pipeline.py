@@ -14,8 +14,8 @@ from mlir_rl.ir.bindings import body_of, create, has_static_strides, run_passes,
 from mlir_rl.ir.convention import KERNEL
 from mlir_rl.schedule.state import State
 
-PIPELINE_VERSION = 1
-"""Part of the cache key. Raise it when a change makes the same schedule run at another speed."""
+PIPELINE_VERSION = 2
+"""Part of the cache key. Raise it when a change gives the same schedule another speed, or another verdict."""
 
 ENTRY = "mlir_rl_kernel"
 

@@ -25,6 +25,7 @@ UNSET_TENSORS = ("tensor.empty", "bufferization.alloc_tensor")
 
 def adopt_convention(function: ir.Operation, origin: str) -> Signature:
     """Rewrite `function`, whose linalg ops are all generic, to take the buffers of the signature returned."""
+    sites = _unset_sites(function)
     returned = strip_harness(function, origin)
     block = body_of(function)
     terminator = block.operations[-1].operation
@@ -35,7 +36,7 @@ def adopt_convention(function: ir.Operation, origin: str) -> Signature:
     seeds = [_seed_of(value, arguments, returned) for value in returned] + [arguments.index(v) for v in written]
     signature = Signature(
         tuple(_buffer(value, origin) for value in arguments),
-        tuple(replace(_buffer(value, origin), name=_weight_name(value)) for value in weights),
+        tuple(replace(_buffer(value, origin), name=_weight_name(value), site=sites[value]) for value in weights),
         tuple(_buffer(value, origin, seed) for value, seed in zip(returned + written, seeds, strict=True)),
     )
     if not signature.results:
@@ -65,6 +66,11 @@ def adopt_convention(function: ir.Operation, origin: str) -> Signature:
             del function.attributes[name]
     function.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get([m.type for m in memrefs], []))
     return signature
+
+
+def _unset_sites(function: ir.Operation) -> dict[ir.Value, int]:
+    """The position of each top-level op that makes a tensor without setting it."""
+    return {op.result: site for site, op in enumerate(body_of(function).operations) if _is_unset(op.operation)}
 
 
 def _weight_name(value: ir.Value) -> str | None:

@@ -30,7 +30,16 @@ from mlir_rl.ir.graph import read_graph
 from mlir_rl.ir.operation import Operation
 from mlir_rl.ir.signature import Signature
 from mlir_rl.ir.size import check_loops
-from mlir_rl.ir.weights import Weights, check_resources, file_beside, load_weights, write_weights
+from mlir_rl.ir.weights import (
+    Example,
+    Weights,
+    check_resources,
+    example_arrays,
+    file_beside,
+    load_example,
+    load_weights,
+    write_weights,
+)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -63,12 +72,15 @@ class Program:
 
     def save(self, path: AnyPath) -> None:
         """Write the text, and beside it any weights, for `from_file`."""
-        if weights := self.load_weights():
-            write_weights(file_beside(Path(path)), weights)
+        if stored := {**self.load_weights(), **example_arrays(self.load_example())}:
+            write_weights(file_beside(Path(path)), stored)
         write_text(Path(path), self.code)
 
     def load_weights(self) -> Weights:
         return load_weights(self.weight_source, self.signature, self.origin)
+
+    def load_example(self) -> Example | None:
+        return load_example(self.weight_source, self.signature, self.origin)
 
     @cached_property
     def hash(self) -> str:

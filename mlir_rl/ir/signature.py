@@ -3,9 +3,11 @@
 import math
 from dataclasses import dataclass
 
+import ml_dtypes
 import numpy as np
 
 DTYPES = {
+    "bf16": np.dtype(ml_dtypes.bfloat16).name,
     "f16": "float16",
     "f32": "float32",
     "f64": "float64",
@@ -24,10 +26,17 @@ class Buffer:
     """For a result that the program updates in place: the argument whose copy it starts as."""
     name: str | None = None
     """For a weight whose value travels beside the program."""
+    site: int | None = None
+    """For a weight: the position, among the entry function's top-level ops as written, of the op that stands for it."""
 
     @property
     def dtype(self) -> np.dtype[np.generic]:
         return np.dtype(DTYPES[self.element])
+
+    @property
+    def is_float(self) -> bool:
+        """NumPy does not count bfloat16 among its floats."""
+        return self.element in ("bf16", "f16", "f32", "f64")
 
     @property
     def bytes(self) -> int:

@@ -4,7 +4,7 @@ import re
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from mlir import ir
@@ -13,13 +13,20 @@ from numpy.typing import NDArray
 from mlir_rl.errors import ProgramError
 from mlir_rl.files import replacing
 from mlir_rl.ir.bindings import place, walk
-from mlir_rl.ir.signature import Signature
+from mlir_rl.ir.signature import Buffer, Signature
 
 FORMAT_VERSION = 1
 _VERSION_KEY = "/format"
 _STORED_RESOURCE = re.compile(r'^ +("?[^\n]*?"?): "0x', re.MULTILINE)
 
 Weights = Mapping[str, NDArray[Any]]
+
+
+class Example(NamedTuple):
+    """The inputs that a program was imported with, and what its framework gave for them."""
+
+    arguments: tuple[NDArray[Any], ...]
+    results: tuple[NDArray[Any], ...]
 
 
 def file_beside(program_file: Path) -> Path:
@@ -45,10 +52,33 @@ def load_weights(source: Weights | Path, signature: Signature, origin: str) -> W
     for name, buffer in named.items():
         if name not in weights:
             raise ProgramError(f"{origin}: the weight {name!r} is not in {where}")
-        if (weights[name].shape, weights[name].dtype) != (buffer.shape, buffer.dtype):
+        if not _fits(weights[name], buffer):
             found = f"{weights[name].dtype} {weights[name].shape}"
             raise ProgramError(f"{origin}: the weight {name!r} must be {buffer}, and is {found} in {where}")
     return weights
+
+
+def example_arrays(example: Example | None) -> Weights:
+    """An example travels with the weights, under names that no weight has."""
+    groups = example._asdict().items() if example else ()
+    return {f"/{group}/{number}": array for group, arrays in groups for number, array in enumerate(arrays)}
+
+
+def load_example(source: Weights | Path, signature: Signature, origin: str) -> Example | None:
+    """None if there is none, or if the text has been edited to take or give other buffers."""
+    if isinstance(source, Path):
+        source = _read(source, origin) if source.is_file() else {}
+    groups = []
+    for group in Example._fields:
+        named = {f"/{group}/{number}": buffer for number, buffer in enumerate(getattr(signature, group))}
+        if any(name not in source or not _fits(source[name], buffer) for name, buffer in named.items()):
+            return None
+        groups.append(tuple(source[name] for name in named))
+    return Example(*groups)
+
+
+def _fits(array: NDArray[Any], buffer: Buffer) -> bool:
+    return (array.shape, array.dtype) == (buffer.shape, buffer.dtype)
 
 
 def check_resources(module: ir.Module, printed: str, origin: str) -> None:
