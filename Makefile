@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install train test lint wheel-check
+.PHONY: install train test slow-test lint wheel-check
 
 install: .venv/installed
 
@@ -20,7 +20,10 @@ lint: install
 	$(BIN)/lint-imports
 
 test: lint
-	$(BIN)/pytest --numprocesses=2 --dist=loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile -m "not slow" $(ARGS)
+
+slow-test: install
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile -m slow $(ARGS)
 
 wheel-check: install
 	bash .ci/check-wheel
