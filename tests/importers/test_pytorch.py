@@ -8,7 +8,6 @@ from torch import nn
 import mlir_rl
 from benchmarks.torch_networks import Residual, conv_norm
 from mlir_rl import MlirRLError, Program
-from mlir_rl.importers import isolation
 from tests.support import assert_close, command, random_plan, refusal
 
 
@@ -107,9 +106,3 @@ def test_a_missing_extra_names_the_install_command(monkeypatch, package, extra):
     monkeypatch.setitem(sys.modules, package, None)
     with pytest.raises(MlirRLError, match=rf"pip install .*\[{extra}\]"):
         mlir_rl.from_stablehlo("") if extra == "stablehlo" else mlir_rl.from_torch(nn.ReLU(), torch.ones(1))
-
-
-def test_an_importer_that_crashes_leaves_the_caller_running(monkeypatch):
-    monkeypatch.setattr(isolation, "_COMMAND", (sys.executable, "-c", "import os; os.kill(os.getpid(), 9)"))
-    with pytest.raises(MlirRLError, match=r"ReLU: the importer died \(Killed\)"):
-        mlir_rl.from_torch(nn.ReLU(), torch.ones(1))

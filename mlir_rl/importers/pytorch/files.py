@@ -15,4 +15,4 @@ def from_export_file(path: Path, name: str, origin: str) -> Program:
         raise ProgramError(
             f"{origin}: {'it is no file of torch.export.save' if path.is_file() else 'there is no such file'}"
         )
-    return tidied(call_isolated("mlir_rl.importers.pytorch.lowering:lower", origin, path), name, origin)
+    return tidied(call_isolated("mlir_rl.importers.pytorch.lowering:lower", origin, path.absolute()), name, origin)
