@@ -41,8 +41,8 @@ def planned(benchmark: Benchmark, text: str) -> Plan:
     return plan
 
 
-def speedup(benchmarks: Sequence[Benchmark], text: str, meter: Meter, afresh: bool) -> float:
-    return geomean(score([(each, planned(each, text)) for each in benchmarks], meter, 1, text, afresh)) or 0.0
+def speedup(benchmarks: Sequence[Benchmark], text: str, meter: Meter, careful: bool) -> float:
+    return geomean(score([(each, planned(each, text)) for each in benchmarks], meter, 1, text, careful)) or 0.0
 
 
 def main() -> None:
@@ -53,8 +53,8 @@ def main() -> None:
                 [each for each in select(split=split) if each.program.family == family]
                 for split in ("validation", "eval")
             )
-            _, best = max((speedup(validation, text, meter, afresh=False), text) for text in grid(family))
-            rows.append((family, len(evaluation), times(speedup(evaluation, best, meter, afresh=True)), best))
+            _, best = max((speedup(validation, text, meter, careful=False), text) for text in grid(family))
+            rows.append((family, len(evaluation), times(speedup(evaluation, best, meter, careful=True)), best))
     print_table(("family", "programs", "speedup", "schedule"), rows)
 
 

@@ -178,7 +178,7 @@ class Teacher:
 
     def _read_cache(self, benchmark: Benchmark, studied: _Studied) -> None:
         program, (_, machine, threads) = benchmark.program, studied
-        known = known_plans(program, self._meter.fastest(program, threads, _KNOWN_SCHEDULES, machine))
+        known = known_plans(program, self._meter.fastest(program, threads, _KNOWN_SCHEDULES, machine, cut_off=True))
         if len(known) > 1:
             self._timings[studied] = Timings.of([(plan.state, ns) for plan, ns in known], machine, threads)
             timed = [(plan.schedule, ns) for plan, ns in known]

@@ -14,11 +14,12 @@ from typing import TYPE_CHECKING
 from mlir_rl.benchmarks.benchmark import Benchmark
 from mlir_rl.benchmarks.sources import SUITES, select
 from mlir_rl.benchmarks.splits import SPLITS
-from mlir_rl.cli.output import FAILED, add_measure_arguments, count, print_table
+from mlir_rl.cli.output import FAILED, add_measure_arguments, count, print_details, print_table
 from mlir_rl.errors import MlirRLError
+from mlir_rl.evaluation.standing import CAP
 from mlir_rl.ir.program import Program
 from mlir_rl.measure.meter import measurer_for
-from mlir_rl.units import duration, times
+from mlir_rl.units import between, duration, times
 
 if TYPE_CHECKING:
     from mlir_rl.evaluation.record import Evaluation, Mean
@@ -94,10 +95,17 @@ def _benchmarks(subject: Subject, options: argparse.Namespace) -> list[Benchmark
 
 def _print(evaluation: Evaluation) -> None:
     rows = [
-        (row.name, row.status, duration(row.time_ns) if row.time_ns else "-", times(row.speedup))
+        (
+            row.name,
+            row.status,
+            duration(row.time_ns) if row.time_ns else "-",
+            times(row.speedup),
+            between(row.speedup_spread),
+        )
         for row in evaluation.benchmarks
     ]
-    print_table(("benchmark", "status", "time", "speedup"), rows)
+    print_table(("benchmark", "status", "time", "speedup", "spread"), rows)
+    print_details(row.detail for row in evaluation.benchmarks)
     print(f"\nSpeedups of {evaluation.subject}: geometric means, with 95% confidence intervals")
     contenders = [name for name in evaluation.speedups["all"] if name != "pytorch"]
     families = [
@@ -108,11 +116,12 @@ def _print(evaluation: Evaluation) -> None:
         )
         for family, means in evaluation.speedups.items()
     ]
-    print_table(("family", "programs", *contenders, "PyTorch's time over ours"), families)
+    print_table(("family", "programs", *contenders, f"PyTorch's time over ours, capped at {CAP:g}"), families)
     print("\nFailures: " + ", ".join(f"{name} {evaluation.speedups['all'][name].failures}" for name in contenders))
 
 
 def _mean(mean: Mean | None) -> str:
     if mean is None:
         return times(None)
-    return times(mean.geomean) + (f" ({mean.low:.2f} to {mean.high:.2f})" if mean.low else "")
+    interval = f" ({mean.low:.2f} to {mean.high:.2f})" if mean.low else ""
+    return times(mean.geomean) + interval + (f", worst {times(mean.worst)}" if mean.worst else "")

@@ -11,6 +11,7 @@ from mlir_rl.cli.output import (
     count,
     print_export,
     print_json,
+    print_spread,
 )
 from mlir_rl.compiler.export import export, prepare_folder
 from mlir_rl.ir.program import Program
@@ -54,10 +55,12 @@ def execute(options: argparse.Namespace) -> None:
             {
                 "benchmark": program.name,
                 "status": "ok",
+                "detail": result.detail,
                 "schedule": str(result.schedule),
                 "time_ns": result.time_ns,
                 "root_time_ns": result.root_time_ns,
                 "speedup": result.speedup,
+                "speedup_spread": result.speedup_spread,
                 "measurements": result.measurements,
                 "interrupted": result.interrupted,
                 "gflops": rates["GFLOP/s"][0],
@@ -73,6 +76,7 @@ def execute(options: argparse.Namespace) -> None:
     ending = ", interrupted" if result.interrupted else ""
     print(f"time: {duration(result.time_ns)}, checked; the best of {result.measurements}{ending}")
     print(f"root: {duration(result.root_time_ns)}\nspeedup: {times(result.speedup)}")
+    print_spread(result.speedup_spread, result.detail)
     print(f"rate: {rate:.3g} {unit}, {rate / most:.0%} of this machine's measured peak of {most:.3g}")
     if options.out:
         print_export(options.out, no_script)

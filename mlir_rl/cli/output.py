@@ -14,9 +14,11 @@ from rich.table import Table
 from rich.text import Text
 
 from mlir_rl.errors import MlirRLError, ScheduleError
+from mlir_rl.measure.job import MachineGoneError, WorkerError
 from mlir_rl.measure.meter import MEASURES
 from mlir_rl.process import Terminated, sigterm_interrupts
 from mlir_rl.schedule.transformation import parse_number
+from mlir_rl.units import between
 
 BAD_INPUT = 2
 FAILED = 1
@@ -38,7 +40,7 @@ def exit_on_bad_input() -> Iterator[None]:
         sys.exit(FAILED)
     except MlirRLError as error:
         print(f"error: {error}", file=sys.stderr)
-        sys.exit(FAILED if isinstance(error, FailedRunError) else BAD_INPUT)
+        sys.exit(FAILED if isinstance(error, FailedRunError | WorkerError | MachineGoneError) else BAD_INPUT)
     except OSError as error:  # a full disk, say, under a library that writes for us
         print(f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error}", file=sys.stderr)
         sys.exit(FAILED)
@@ -71,6 +73,17 @@ def count(text: str) -> int:
 
 def print_json(result: object) -> None:
     print(json.dumps(result, indent=2))
+
+
+def print_spread(spread: Sequence[float] | None, detail: str) -> None:
+    """What to keep in mind about a speedup."""
+    print(f"spread: {between(spread)} among the turns" if spread else "spread: unknown, from one turn")
+    print_details([detail])
+
+
+def print_details(details: Iterable[str | None]) -> None:
+    for detail in filter(None, details):
+        print(f"note: {detail}")
 
 
 def print_export(folder: Path, no_script_because: str | None) -> None:

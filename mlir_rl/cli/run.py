@@ -1,4 +1,4 @@
-"""Compile a program under a schedule, check it against the root, and time both."""
+"""Compile a program under a schedule, check it against the reference, and time it in turns with the root."""
 
 import argparse
 import sys
@@ -9,6 +9,7 @@ from mlir_rl.cli.output import (
     add_program_arguments,
     print_export,
     print_json,
+    print_spread,
     print_table,
 )
 from mlir_rl.compiler.export import export
@@ -31,13 +32,11 @@ def execute(options: argparse.Namespace) -> None:
     program = Program.from_file(options.file, options.entry)
     plan = Plan.of(program, Schedule.parse(options.schedule))
     with Meter(workers=1) as meter:
-        measurement = root = meter.root(program, afresh=not plan.schedule.steps).result()
-        if root.status == "out_of_memory":
-            raise ProgramError(root.detail)
-        if plan.schedule.steps:
-            measurement = meter.submit(plan, options.threads, afresh=True).result()
+        measurement = meter.compare(plan, options.threads).result()
+    if measurement.status == "out_of_memory" and not measurement.root_ns:
+        raise ProgramError(measurement.detail)
     diff = op_count_diff(plan, options.threads) if measurement.status == "ok" else ()
-    ratio = speedup(measurement, root.time_ns)
+    ratio = speedup(measurement, measurement.root_ns)
     no_script = export(plan, options.threads, options.out) if options.out and measurement.status == "ok" else None
     if options.json:
         print_json(
@@ -47,16 +46,19 @@ def execute(options: argparse.Namespace) -> None:
                 "detail": measurement.detail,
                 "schedule": str(plan.schedule),
                 "exec_time_ns": measurement.time_ns,
-                "root_time_ns": root.time_ns,
+                "root_time_ns": measurement.root_ns,
                 "speedup": ratio,
+                "speedup_spread": measurement.spread,
                 "op_count_diff": diff,
                 "no_transform_script_because": no_script,
             }
         )
-    elif measurement.time_ns and root.time_ns:
+    elif measurement.time_ns and measurement.root_ns:
         print(f"status: ok\nschedule: {plan.schedule}")
         print(f"time: {duration(measurement.time_ns)} ({program.flops / measurement.time_ns:.3g} GFLOP/s)")
-        print(f"root: {duration(root.time_ns)}\nspeedup: {times(ratio)}\n")
+        print(f"root: {duration(measurement.root_ns)}\nspeedup: {times(ratio)}")
+        print_spread(measurement.spread, measurement.detail)
+        print()
         print_table(("op", "count", "change"), diff)
         if options.out:
             print_export(options.out, no_script)

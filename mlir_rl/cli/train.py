@@ -18,7 +18,7 @@ from omegaconf.errors import OmegaConfBaseException
 from mlir_rl.agent.trainer import Trainer
 from mlir_rl.benchmarks.sources import select
 from mlir_rl.cli.config import TrainConfig, register_configs
-from mlir_rl.cli.output import FailedRunError, exit_on_bad_input, print_table
+from mlir_rl.cli.output import FailedRunError, exit_on_bad_input, print_details, print_table
 from mlir_rl.env.environment import MlirRLEnv
 from mlir_rl.errors import MlirRLError
 from mlir_rl.evaluation import summary as summaries
@@ -26,7 +26,7 @@ from mlir_rl.evaluation.plots import learning_curves, save_png
 from mlir_rl.files import packaged
 from mlir_rl.measure.meter import Meter, measurer_for
 from mlir_rl.process import environment, sigterm_interrupts
-from mlir_rl.units import times
+from mlir_rl.units import between, times
 
 
 def main() -> None:
@@ -106,8 +106,12 @@ def _resume(trainer: Trainer, config: TrainConfig) -> dict[str, Any] | None:
 
 
 def _print_summary(summary: dict[str, Any]) -> None:
-    rows = [(each["name"], each["family"], each["status"], times(each["speedup"])) for each in summary["benchmarks"]]
-    print_table(("benchmark", "family", "status", "speedup"), rows)
+    rows = [
+        (each["name"], each["family"], each["status"], times(each["speedup"]), between(each.get("speedup_spread")))
+        for each in summary["benchmarks"]
+    ]
+    print_table(("benchmark", "family", "status", "speedup", "spread"), rows)
+    print_details(each.get("detail") for each in summary["benchmarks"])
     print()
     means = {**summary["families"], "all": summary}
     families = [

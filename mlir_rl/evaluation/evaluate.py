@@ -75,12 +75,9 @@ def evaluate(
 
 def _row(subject: Subject, trial: Trial, protocol: Protocol, peer: PyTorchPeer) -> Row:
     program = trial.benchmark.program
-    root_ns = trial.meter.root(program, afresh=True).result().time_ns
     proposal = subject.propose(trial)
-    outcome = _timed(proposal, trial, root_ns)
-    baselines = {
-        name: _timed(of_method(name).propose(trial), trial, root_ns) for name in BASELINES * protocol.baselines
-    }
+    outcome = _timed(proposal, trial)
+    baselines = {name: _timed(of_method(name).propose(trial), trial) for name in BASELINES * protocol.baselines}
     return Row(
         **outcome.model_dump(),
         name=trial.benchmark.name,
@@ -88,21 +85,22 @@ def _row(subject: Subject, trial: Trial, protocol: Protocol, peer: PyTorchPeer) 
         program=program.code,
         flops=program.flops,
         bytes=program.signature.bytes,
-        root_time_ns=root_ns,
         baselines=baselines,
         calls=peer.calls(proposal.plan) if protocol.pytorch and outcome.status == "ok" else None,
     )
 
 
-def _timed(proposal: Proposal, trial: Trial, root_ns: int | None) -> Outcome:
+def _timed(proposal: Proposal, trial: Trial) -> Outcome:
     """Alone on the machine, and not from the cache: the best of many noisy times is too low."""
     plan = proposal.plan
-    measurement = trial.meter.submit(plan, trial.menu.threads, afresh=True).result()
+    measurement = trial.meter.compare(plan, trial.menu.threads).result()
     return Outcome(
         status=measurement.status,
         detail=measurement.detail,
         schedule=str(plan.schedule),
         time_ns=measurement.time_ns,
-        speedup=speedup(measurement, root_ns),
+        root_time_ns=measurement.root_ns,
+        speedup=speedup(measurement, measurement.root_ns),
+        speedup_spread=measurement.spread,
         measurements=proposal.measurements,
     )

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from mlir_rl.evaluation.record import ALL, Mean, Row
+from mlir_rl.evaluation.standing import CAP, standing
 
 _RESAMPLES = 2000
 
@@ -19,7 +20,8 @@ def mean_of(ratios: Sequence[float | None]) -> Mean:
         means = [random.choice(logs, len(logs)).mean() for _ in range(_RESAMPLES)]
         low, high = np.exp(np.percentile(means, [2.5, 97.5])).tolist()
     geomean = float(np.exp(logs.mean())) if len(logs) else None
-    return Mean(geomean=geomean, low=low, high=high, count=len(ratios), failures=len(ratios) - len(logs))
+    worst, failures = min(filter(None, ratios), default=None), len(ratios) - len(logs)
+    return Mean(geomean=geomean, low=low, high=high, count=len(ratios), failures=failures, worst=worst)
 
 
 def speedup_means(rows: Sequence[Row]) -> dict[str, dict[str, Mean]]:
@@ -34,11 +36,12 @@ def speedup_means(rows: Sequence[Row]) -> dict[str, dict[str, Mean]]:
 
 
 def pytorch_means(rows: Sequence[Row]) -> dict[str, Mean]:
-    return {
-        family: mean_of(ratios)
-        for family, members in _families(rows).items()
-        if (ratios := [row.calls.pytorch_time_ns / row.calls.our_time_ns for row in members if row.calls])
-    }
+    means = {}
+    for family, members in _families(rows).items():
+        if found := standing((row.calls.our_time_ns, [row.calls.pytorch_time_ns]) for row in members if row.calls):
+            headline = {"geomean": found.mean, "worst": found.worst, "cap": CAP}
+            means[family] = mean_of(found.capped).model_copy(update=headline)
+    return means
 
 
 def _families(rows: Sequence[Row]) -> dict[str, Sequence[Row]]:

@@ -40,12 +40,14 @@ class PyTorchPeer:
             ours.prepare(case)
             pytorch.prepare(replace(case, inputs=operands))
             turns = {"ours": lambda: ours.time(TURN_SECONDS), "pytorch": lambda: pytorch.time(TURN_SECONDS)}
-            times = least_in_turns(turns, _ROUNDS)
+            rounds = [least_in_turns(turns, 1) for _ in range(_ROUNDS)]
         except ContenderError as error:
             warnings.warn(f"{program.origin}: it has no time beside PyTorch's: {error}", stacklevel=2)
             self.close()
             return None
-        return Calls(our_time_ns=min(times["ours"].values()), pytorch_time_ns=min(times["pytorch"].values()))
+        our_ns, their_ns = ([min(times[name].values()) for times in rounds] for name in turns)
+        ratios = [theirs / own for own, theirs in zip(our_ns, their_ns, strict=True)]
+        return Calls(our_time_ns=min(our_ns), pytorch_time_ns=min(their_ns), spread=(min(ratios), max(ratios)))
 
     def close(self) -> None:
         while self._contenders:

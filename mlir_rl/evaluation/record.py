@@ -13,6 +13,8 @@ FORMAT_VERSION = 1
 FILE_NAME = "evaluation.json"
 SUBJECT, PYTORCH, ALL = "subject", "pytorch", "all"
 _Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+_Spread = tuple[_Positive, _Positive]
+"""The lowest and the highest ratio among the turns."""
 _Valid = TypeVar("_Valid")
 
 
@@ -21,7 +23,10 @@ class Outcome(BaseModel):
     detail: str = ""
     schedule: str
     time_ns: PositiveInt | None
+    root_time_ns: PositiveInt | None = None
+    """Timed in turns with this schedule."""
     speedup: _Positive | None
+    speedup_spread: _Spread | None = None
     measurements: int
     """How many schedules were measured to choose this one."""
 
@@ -31,6 +36,7 @@ class Calls(BaseModel):
 
     our_time_ns: _Positive
     pytorch_time_ns: _Positive
+    spread: _Spread | None = None
 
 
 class Row(Outcome):
@@ -39,16 +45,15 @@ class Row(Outcome):
     program: str
     flops: int
     bytes: int
-    root_time_ns: PositiveInt | None
     baselines: dict[str, Outcome]
     calls: Calls | None
 
     def speedups(self) -> dict[str, float | None]:
         """Of everything that was tried on this program. None is a failure."""
         found = {SUBJECT: self.speedup} | {name: outcome.speedup for name, outcome in self.baselines.items()}
-        return found | (
-            {PYTORCH: self.root_time_ns / self.calls.pytorch_time_ns} if self.calls and self.root_time_ns else {}
-        )
+        if self.calls and self.speedup:  # PyTorch took turns with our kernel, and that with the root
+            found[PYTORCH] = self.speedup * self.calls.our_time_ns / self.calls.pytorch_time_ns
+        return found
 
 
 class Mean(BaseModel):
@@ -59,6 +64,9 @@ class Mean(BaseModel):
     high: _Positive | None
     count: int
     failures: int
+    worst: _Positive | None = None
+    cap: _Positive | None = None
+    """The most that one ratio counts for, if there is such a limit."""
 
 
 class Evaluation(BaseModel):

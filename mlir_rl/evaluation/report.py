@@ -9,13 +9,15 @@ import jinja2
 
 from mlir_rl.compiler.op_counts import OpCountDiff, op_count_diff
 from mlir_rl.evaluation import plots, tables
+from mlir_rl.evaluation.means import pytorch_means
 from mlir_rl.evaluation.record import Row
+from mlir_rl.evaluation.standing import CAP
 from mlir_rl.evaluation.tables import Run
 from mlir_rl.files import write_text
 from mlir_rl.ir.program import Program
 from mlir_rl.schedule.render import render_all
 from mlir_rl.schedule.schedule import Plan, Schedule
-from mlir_rl.units import duration
+from mlir_rl.units import between, duration
 
 
 class _Details(NamedTuple):
@@ -25,6 +27,7 @@ class _Details(NamedTuple):
 
 
 def write_report(runs: Sequence[Run], folder: Path) -> list[Path]:
+    runs = list(map(_with_capped_means, runs))
     details = {run.name: [_details(row, run) for row in run.evaluation.benchmarks] for run in runs}
     curves = defaultdict(list)
     for run in runs:
@@ -33,7 +36,8 @@ def write_report(runs: Sequence[Run], folder: Path) -> list[Path]:
     pages = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."), autoescape=True, undefined=jinja2.StrictUndefined
     )
-    pages.filters |= {"duration": duration, "uri": plots.data_uri}
+    pages.filters |= {"duration": duration, "between": between, "uri": plots.data_uri}
+    pages.globals["cap"] = f"{CAP:g}"
     page = folder / "report.html"
     write_text(page, pages.get_template(page.name).render(runs=runs, details=details, curves=curves, plots=plots))
     op_counts = [
@@ -52,6 +56,12 @@ def write_report(runs: Sequence[Run], folder: Path) -> list[Path]:
         if rows:
             tables.write_csv(path, rows)
     return [page, *(path for path, rows in sheets.items() if rows)]
+
+
+def _with_capped_means(run: Run) -> Run:
+    """A stored mean may have no cap and no worst case, but its rows give both."""
+    means = {"pytorch_over_ours": pytorch_means(run.evaluation.benchmarks)}
+    return run._replace(evaluation=run.evaluation.model_copy(update=means))
 
 
 def _details(row: Row, run: Run) -> _Details:

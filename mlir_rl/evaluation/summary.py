@@ -11,7 +11,7 @@ from mlir_rl.agent.rollout import walk
 from mlir_rl.benchmarks.benchmark import Benchmark
 from mlir_rl.env.environment import MlirRLEnv
 from mlir_rl.errors import MlirRLError
-from mlir_rl.evaluation.scores import Score, by_family, geomean, score
+from mlir_rl.evaluation.scores import Score, by_family, geomean, geomean_spread, score
 from mlir_rl.files import read_json, write_text
 from mlir_rl.measure.cache import toolchain
 from mlir_rl.measure.leases import own_core
@@ -24,10 +24,11 @@ _RANDOM_EPISODES = 2
 def summarize(
     env: MlirRLEnv, policy: Policy, evaluation: Sequence[Benchmark], validation: Sequence[Benchmark], seed: int
 ) -> dict[str, Any]:
-    greedy = _greedy(env, policy, evaluation, "Evaluating", afresh=True)
+    greedy = _greedy(env, policy, evaluation, "Evaluating", careful=True)
     chooser = random.Random(seed)
     drawn = [(each, env.start(each).finish_randomly(chooser)) for each in evaluation for _ in range(_RANDOM_EPISODES)]
-    blind = score(drawn, env.meter, env.menu.threads, "Random episodes", afresh=False)
+    blind = score(drawn, env.meter, env.menu.threads, "Random episodes", careful=False)
+    validated = _greedy(env, policy, validation, "Validating", careful=False)
     blind_families = by_family(blind)
     return {
         "format": FORMAT_VERSION,
@@ -36,8 +37,12 @@ def summarize(
         "threads": env.menu.threads,
         "seed": seed,
         "geomean_speedup": geomean(greedy),
+        "geomean_speedup_spread": geomean_spread(greedy),
+        "worst_speedup": min((each.speedup for each in greedy if each.speedup), default=None),
         "random_geomean_speedup": geomean(blind),
-        "validation_geomean_speedup": geomean(_greedy(env, policy, validation, "Validating", afresh=False)),
+        "random_geomean_speedup_spread": geomean_spread(blind),
+        "validation_geomean_speedup": geomean(validated),
+        "validation_geomean_speedup_spread": geomean_spread(validated),
         "failures": sum(each.status != "ok" for each in greedy),
         "random_failures": sum(each.status != "ok" for each in blind),
         "families": {
@@ -60,9 +65,9 @@ def read_summary(folder: Path) -> dict[str, Any]:
     return summary
 
 
-def _greedy(env: MlirRLEnv, policy: Policy, benchmarks: Sequence[Benchmark], title: str, afresh: bool) -> list[Score]:
+def _greedy(env: MlirRLEnv, policy: Policy, benchmarks: Sequence[Benchmark], title: str, careful: bool) -> list[Score]:
     machines = [env.meter.machine_for(benchmark.program) for benchmark in benchmarks]
     with own_core():
         episodes = walk(policy, [env.start(benchmark) for benchmark in benchmarks], None, machines)
     planned = [(benchmark, episode.cursor.plan) for benchmark, episode in zip(benchmarks, episodes, strict=True)]
-    return score(planned, env.meter, env.menu.threads, title, afresh)
+    return score(planned, env.meter, env.menu.threads, title, careful)

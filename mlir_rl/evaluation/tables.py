@@ -51,6 +51,8 @@ def benchmark_rows(runs: Sequence[Run]) -> Iterator[Record]:
                 "peak_gflops": run.evaluation.peak_gflops,
                 "peak_gibps": run.evaluation.peak_gibps,
                 "schedule": row.schedule,
+                **dict(zip(("speedup_low", "speedup_high"), row.speedup_spread or (None, None), strict=True)),
+                "detail": row.detail,
             }
 
 

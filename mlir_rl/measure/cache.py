@@ -31,7 +31,7 @@ CREATE TABLE measurements (
 PRAGMA user_version = {FORMAT_VERSION};
 COMMIT;
 """
-_SAME_SETTING = "program = ? AND machine = ? AND toolchain = ?"
+_SAME_KEY = "program = ? AND machine = ? AND toolchain = ? AND threads = ? AND schedule = ?"
 
 
 def cache_folder() -> Path:
@@ -49,6 +49,10 @@ class Key(NamedTuple):
     toolchain: str
     threads: int
     schedule: str
+
+    def cut_off(self) -> "Key":
+        """Where a time that was cut off goes, so that it is never taken for a full one."""
+        return self._replace(toolchain=f"{self.toolchain}, cut off")
 
 
 def format_of(database: sqlite3.Connection, path: Path) -> int:
@@ -79,27 +83,45 @@ class Cache:
             self._database.execute("PRAGMA synchronous = NORMAL")
 
     def get(self, key: Key) -> Measurement | None:
-        query = (
-            f"SELECT status, time_ns, detail FROM measurements WHERE {_SAME_SETTING} AND threads = ? AND schedule = ?"
-        )
+        query = f"SELECT status, time_ns, detail FROM measurements WHERE {_SAME_KEY}"
         with self._explained():
             row = self._database.execute(query, key).fetchone()
         return row and Measurement(row[0], row[1], row[2], cached=True)
 
-    def fastest(self, key: Key, count: int) -> list[tuple[str, int]]:
+    def fastest(self, key: Key, count: int, cut_off: bool = False) -> list[tuple[str, int]]:
         """The schedules of the key's program that ran fastest, on its number of threads or on one."""
         query = (
-            f"SELECT schedule, time_ns FROM measurements WHERE {_SAME_SETTING} AND threads IN (1, ?) "
-            "AND status = 'ok' ORDER BY time_ns LIMIT ?"
+            "SELECT schedule, min(time_ns) AS least FROM measurements WHERE program = ? AND machine = ? "
+            "AND toolchain IN (?, ?) AND threads IN (1, ?) AND status = 'ok' GROUP BY schedule ORDER BY least LIMIT ?"
         )
-        with self._explained():
-            return self._database.execute(query, (*key[:4], count)).fetchall()
+        also = key.cut_off() if cut_off else key
+        with self.database() as database:
+            return database.execute(query, (*key[:3], also.toolchain, key.threads, count)).fetchall()
+
+    def outdated(self, key: Key, count: int) -> list[str]:
+        """Those of the `count` fastest schedules under other toolchains that this one has no verdict on."""
+        query = (
+            "SELECT schedule FROM (SELECT schedule, min(time_ns) FILTER (WHERE toolchain NOT IN (:now, :cut)) AS least,"
+            " max(toolchain IN (:now, :cut)) AS known FROM measurements"
+            " WHERE program = :program AND machine = :machine AND threads IN (1, :threads)"
+            " GROUP BY schedule HAVING least ORDER BY least LIMIT :count) WHERE NOT known ORDER BY least"
+        )
+        values = key._asdict() | {"now": key.toolchain, "cut": key.cut_off().toolchain, "count": count}
+        with self.database() as database:
+            return [schedule for (schedule,) in database.execute(query, values)]
 
     def put(self, key: Key, code: str, measurement: Measurement) -> None:
-        values = (*key, measurement.status, measurement.time_ns, measurement.detail)
+        """Of two times, the lesser stays, since a disturbance or a cold run only ever adds time."""
+        statement = (
+            "INSERT INTO measurements VALUES (?, ?, ?, ?, ?, ?, ?, ?) "
+            "ON CONFLICT (program, machine, toolchain, threads, schedule) DO UPDATE SET status = excluded.status, "
+            "time_ns = min(excluded.time_ns, coalesce(time_ns, excluded.time_ns)), detail = excluded.detail"
+        )
         with self.database() as database:
             database.execute("INSERT OR IGNORE INTO programs VALUES (?, ?)", (key.program, code))
-            database.execute("INSERT OR REPLACE INTO measurements VALUES (?, ?, ?, ?, ?, ?, ?, ?)", values)
+            database.execute(statement, (*key, measurement.status, measurement.time_ns, measurement.detail))
+            if not measurement.cut_off:
+                database.execute(f"DELETE FROM measurements WHERE {_SAME_KEY}", key.cut_off())
 
     @contextmanager
     def database(self) -> Iterator[sqlite3.Connection]:

@@ -14,6 +14,10 @@ FINAL: tuple[Status, ...] = ("ok", "wrong_result", "compile_error")
 """The other statuses can come from load, a kill or a limit, so they are not kept."""
 
 
+class WorkerError(MlirRLError):
+    """A worker died or did not start, which need not be the program's fault."""
+
+
 class MachineGoneError(MlirRLError):
     """No worker is left on the kind of CPU that a job is for."""
 
@@ -43,6 +47,10 @@ class Job:
     """A first run slower than this is not repeated."""
     give_up_seconds: float | None = None
     """A run time limit below the usual one."""
+    root_ns: int | None = None
+    """The root's time, if it is known, from which the schedule's run time limit follows."""
+    paired_seconds: float | None = None
+    """Time the root too, in turns with the schedule. Each side's runs get about this long."""
 
 
 @dataclass(frozen=True)
@@ -51,11 +59,17 @@ class Measurement:
     time_ns: int | None = None
     """Set only when the status is `ok`."""
     detail: str = ""
-    """The cause of a failure."""
+    """The cause of a failure, or else what limits the worth of the check or the time."""
     cached: bool = False
     machine: Machine | None = None
     root_ns: int | None = None
-    """The root's time on that kind of CPU. The meter adds both."""
+    """The root's time on that kind of CPU. The meter adds both, but a paired job brings its own root's time."""
+    spread: tuple[float, float] | None = None
+    """The lowest and the highest speedup among a paired job's turns."""
+    cut_off: bool = False
+    """Whether timing stopped early, at the job's cutoff. Such a time only shows that the schedule is slow."""
+    too_few_cores: bool = False
+    """Whether its threads had to share cores. Such a time is never kept."""
 
 
 class Measurer(Protocol):

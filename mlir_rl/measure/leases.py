@@ -27,11 +27,11 @@ def locked(path: Path, wait: bool = True) -> Iterator[None]:
 
 
 @contextmanager
-def leased(cores: Sequence[int], count: int) -> Iterator[None]:
-    """Wait for `count` of `cores`, and keep this process's threads on them."""
+def leased(cores: Sequence[int], count: int) -> Iterator[int]:
+    """Wait for `count` of `cores`, and keep this process's threads on them. Gives how many there are to have."""
     with _held(cores, count) as taken:
         pin(taken)
-        yield
+        yield len(taken)
 
 
 @contextmanager

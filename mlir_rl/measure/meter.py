@@ -1,33 +1,33 @@
 """The one way to a measurement: from the cache if it is there, else from a worker."""
 
 import os
-import shutil
 import statistics
 import tempfile
-import threading
-import weakref
 from collections.abc import Callable
-from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Self
 
 from mlir_rl.errors import MlirRLError, ProgramError
+from mlir_rl.files import AnyPath
 from mlir_rl.ir.program import Program
 from mlir_rl.limits import Limits
 from mlir_rl.machine import Machine, host
 from mlir_rl.measure.cache import Cache, Key, cache_folder, toolchain
-from mlir_rl.measure.job import FINAL, Job, MachineGoneError, Measurement, Measurer, memory_refusal
+from mlir_rl.measure.job import Job, MachineGoneError, Measurer, memory_refusal
 from mlir_rl.measure.pool import LocalPool
+from mlir_rl.measure.promises import Promise, after, done, then
 from mlir_rl.measure.references import FOLDER_NAME, ReferenceStore
-from mlir_rl.schedule.schedule import Plan, Schedule
+from mlir_rl.measure.session import ROOT, Session
+from mlir_rl.schedule.schedule import Plan
 
-ROOT = str(Schedule())
 MEASURES = ("local", "ray")
 
 MakeMeasurer = Callable[[int | None, ReferenceStore, Limits], Measurer]
-_Promise = Future[Measurement]
+PAIRED_SECONDS = 1.5
+BRIEF_SECONDS = 0.25
+"""For each side of a comparison: as a rule, and where an answer should come at once."""
 
 
 def measurer_for(measure: str, address: str | None) -> MakeMeasurer:
@@ -64,12 +64,13 @@ class _Placement:
 class Meter:
     """Opens its cache and starts workers on first use, and again after `close`, a fork or a pickle.
 
+    `cache` is a folder, True for the user's, or False for none.
     With `spread`, programs are shared out among a cluster's kinds of CPU, and move when theirs leaves it.
     """
 
     def __init__(
         self,
-        cache: bool = True,
+        cache: bool | AnyPath = True,
         workers: int | None = None,
         limits: Limits | None = None,
         make_measurer: MakeMeasurer = LocalPool,
@@ -77,9 +78,15 @@ class Meter:
     ) -> None:
         if workers is not None and not 0 < workers < 1e9:
             raise MlirRLError(f"workers must be above 0 and below 1e9, not {workers}")
-        self.caching, self.limits = cache, limits or Limits.in_force()
+        if isinstance(cache, str | os.PathLike) and os.fspath(cache):
+            self._folder: Path | None = Path(cache).expanduser().absolute()
+        elif not cache or cache == 1:
+            self._folder = None
+        else:
+            raise MlirRLError(f"cache must be True, False or the path of a folder, not {cache!r}")
+        self.caching, self.limits = bool(cache), limits or Limits.in_force()
         self._most_workers, self._make_measurer, self._placement = workers, make_measurer, _Placement(spread)
-        self._open: _Open | None = None
+        self._session: Session | None = None
 
     @property
     def workers(self) -> int:
@@ -96,9 +103,9 @@ class Meter:
         """A worker takes half a second to start, which can pass while the caller thinks."""
         self._opened().measurer.warm_up(jobs)
 
-    def root(self, program: Program, afresh: bool = False) -> _Promise:
+    def root(self, program: Program, afresh: bool = False) -> Promise:
         """The unscheduled program's time, on one thread."""
-        return self._opened().measure(replace(self._root_job(program), careful=afresh))
+        return _measure(self._opened(), self._placement, replace(self._root_job(program), careful=afresh))
 
     def submit(
         self,
@@ -107,25 +114,41 @@ class Meter:
         afresh: bool = False,
         cutoff_ns: float | None = None,
         give_up_seconds: float | None = None,
-    ) -> _Promise:
+    ) -> Promise:
         """A failure of the root is every schedule's failure. `afresh` times with care, whatever the cache holds."""
         if not plan.schedule.steps:
             return self.root(plan.state.program, afresh)
-        threads = threads if plan.state.parallel else 1
-        job = replace(self._root_job(plan.state.program), schedule=str(plan.schedule), threads=threads, careful=afresh)
-        return self._opened().measure(replace(job, cutoff_ns=cutoff_ns, give_up_seconds=give_up_seconds))
+        job = replace(self._job(plan, threads), careful=afresh, cutoff_ns=cutoff_ns, give_up_seconds=give_up_seconds)
+        return _measure(self._opened(), self._placement, job)
+
+    def compare(self, plan: Plan, threads: int = 1, seconds: float = PAIRED_SECONDS) -> Promise:
+        """For a speedup that is reported: one worker times the root and the schedule afresh, in turns.
+
+        Each side's runs get about `seconds`, so a slow root runs once.
+        """
+        if not plan.schedule.steps:
+            root = self.root(plan.state.program, afresh=True)
+            return then(root, lambda found: done(replace(found, spread=(1.0, 1.0)) if found.time_ns else found))
+        job = replace(self._job(plan, threads), careful=True, paired_seconds=seconds)
+        return _measure(self._opened(), self._placement, job)
 
     def fastest(
-        self, program: Program, threads: int, count: int, machine: Machine | None = None
+        self, program: Program, threads: int, count: int, machine: Machine | None = None, cut_off: bool = False
     ) -> list[tuple[str, int]]:
-        """The best schedules in the cache, with their times on the program's kind of CPU or on another."""
-        key = Key(program.hash, (machine or self.machine_for(program)).key, toolchain(), threads, ROOT)
-        return self._opened().cache.fastest(key, count)
+        """The best schedules in the cache, with their times on the program's kind of CPU or on another.
+
+        `cut_off` adds the clear losers, whose times are rough.
+        """
+        return self._opened().cache.fastest(self._key(program, threads, machine), count, cut_off)
+
+    def outdated(self, program: Program, threads: int, count: int) -> list[str]:
+        """The schedules that were best under other toolchains, and are still to be measured under this one."""
+        return self._opened().cache.outdated(self._key(program, threads), count)
 
     def close(self) -> None:
-        if self._open:
-            self._open.close()
-            self._open = None
+        if self._session:
+            self._session.close()
+            self._session = None
 
     def __enter__(self) -> Self:
         return self
@@ -134,100 +157,32 @@ class Meter:
         self.close()
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Meter, (self.caching, self._most_workers, self.limits, self._make_measurer, self._placement.spread)
+        cache = self._folder or self.caching
+        return Meter, (cache, self._most_workers, self.limits, self._make_measurer, self._placement.spread)
 
     def _root_job(self, program: Program) -> Job:
         return Job(program.code, program.origin, program.hash, self.machine_for(program))
 
-    def _opened(self) -> "_Open":
-        if self._open is None or self._open.pid != os.getpid():
-            folder = cache_folder() if self.caching else Path(tempfile.mkdtemp(prefix="mlir-rl-"))
+    def _key(self, program: Program, threads: int, machine: Machine | None = None) -> Key:
+        return Key(program.hash, (machine or self.machine_for(program)).key, toolchain(), threads, ROOT)
+
+    def _job(self, plan: Plan, threads: int) -> Job:
+        threads = threads if plan.state.parallel else 1
+        return replace(self._root_job(plan.state.program), schedule=str(plan.schedule), threads=threads)
+
+    def _opened(self) -> Session:
+        if self._session is None or self._session.pid != os.getpid():
+            folder = self._folder or (cache_folder() if self.caching else Path(tempfile.mkdtemp(prefix="mlir-rl-")))
             cache = Cache(folder)
             measurer = self._make_measurer(self._most_workers, ReferenceStore(folder / FOLDER_NAME), self.limits)
-            self._open = _Open(cache, measurer, self._placement, self.caching)
-        return self._open
+            self._session = Session(cache, measurer, self.caching)
+        return self._session
 
 
-class _Open:
-    def __init__(self, cache: Cache, measurer: Measurer, placement: _Placement, caching: bool) -> None:
-        self.pid = os.getpid()
-        self.cache, self.measurer, self._placement, self._caching = cache, measurer, placement, caching
-        self._lock = threading.RLock()
-        self._running: dict[Job, _Promise] = {}
-        self._failed_roots: dict[Key, Measurement] = {}
-        self.close = weakref.finalize(self, _release, self.pid, cache, measurer, caching)
+def _measure(session: Session, placement: _Placement, job: Job) -> Promise:
+    def moved_if_gone(attempt: Promise) -> Promise:
+        if placement.spread and isinstance(attempt.exception(), MachineGoneError):
+            return _measure(session, placement, replace(job, machine=placement.of(job.program_hash, session.measurer)))
+        return attempt
 
-    def measure(self, job: Job) -> _Promise:
-        root_job = job if job.schedule is None else Job(job.code, job.origin, job.program_hash, job.machine)
-
-        def beside(root: Measurement) -> _Promise:
-            own = self._known_or_run(job) if job.schedule and root.status == "ok" else _done(root)
-            return _then(own, lambda found: _done(replace(found, machine=job.machine, root_ns=root.time_ns)))
-
-        def moved_if_gone(attempt: _Promise) -> _Promise:
-            if self._placement.spread and isinstance(attempt.exception(), MachineGoneError):
-                return self.measure(replace(job, machine=self._placement.of(job.program_hash, self.measurer)))
-            return attempt
-
-        return _after(_then(self._known_or_run(root_job), beside), moved_if_gone)
-
-    def _known_or_run(self, job: Job) -> _Promise:
-        """Equal jobs that are under way at once share one measurement."""
-        with self._lock:
-            may_recall = not job.careful and (self._caching or job.schedule is None)
-            if may_recall and (known := self._failed_roots.get(key := _key(job)) or self.cache.get(key)):
-                return _done(replace(known, cached=self._caching))
-            future = self._running.get(job)
-            if future is None or future.done():
-                future = self._running[job] = _then(self.measurer.submit(job), partial(self._record, job))
-                future.add_done_callback(lambda _: self._running.pop(job, None))
-            return future
-
-    def _record(self, job: Job, measurement: Measurement) -> _Promise:
-        if job.schedule is None and measurement.status != "ok":
-            self._failed_roots[_key(job)] = measurement
-        elif measurement.status in FINAL:
-            self.cache.put(_key(job), job.code, measurement)
-        return _done(measurement)
-
-
-def _release(pid: int, cache: Cache, measurer: Measurer, caching: bool) -> None:
-    if pid == os.getpid():  # a forked child must leave its parent's workers and files alone
-        measurer.close()
-        cache.close()
-        if not caching:
-            shutil.rmtree(cache.path.parent, ignore_errors=True)
-
-
-def _key(job: Job) -> Key:
-    return Key(job.program_hash, job.machine.key, toolchain(), job.threads, job.schedule or ROOT)
-
-
-def _done(measurement: Measurement) -> _Promise:
-    future: _Promise = Future()
-    future.set_result(measurement)
-    return future
-
-
-def _then(first: _Promise, follow: Callable[[Measurement], _Promise]) -> _Promise:
-    return _after(first, lambda finished: follow(finished.result()))
-
-
-def _after(first: _Promise, follow: Callable[[_Promise], _Promise]) -> _Promise:
-    """The future that `follow` gives once `first` is done."""
-    chained: _Promise = Future()
-
-    def finish(second: _Promise) -> None:
-        try:
-            chained.set_result(second.result())
-        except Exception as error:
-            chained.set_exception(error)
-
-    def go_on(first: _Promise) -> None:
-        try:
-            follow(first).add_done_callback(finish)
-        except Exception as error:
-            chained.set_exception(error)
-
-    first.add_done_callback(go_on)
-    return chained
+    return after(session.measure(job), moved_if_gone)

@@ -2,7 +2,8 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import NamedTuple
 
 _SHORTEST_UNREPEATED_NS = 2e6
@@ -33,6 +34,8 @@ class Effort(NamedTuple):
 QUICK = Effort(0.015, 3, 0.08, 0.02)
 ROOT = Effort(0.05, 5, 0.25, 0.25)
 CAREFUL = Effort(0.1, 7, 0.6, 1)
+_TURNS = 5
+_TURN = Effort(0.02, 2, 0.05, 0.5 / _TURNS)
 
 
 class Run(NamedTuple):
@@ -41,6 +44,13 @@ class Run(NamedTuple):
     """Whether something else had the core for part of it."""
     slowed: bool = False
     """Whether the core was slow before or after it, as when another tenant of the host uses its sibling."""
+
+
+class Comparison(NamedTuple):
+    root_ns: int
+    time_ns: int
+    spread: tuple[float, float] | None
+    """The lowest and the highest speedup among the turns. None if there was time for one turn alone."""
 
 
 def _probe_ns() -> int:
@@ -85,7 +95,7 @@ def fastest(
             break
         runs += _round(run, run(), effort, cutoff_ns)
     best_ns, calm = min(runs).ns, sum(not each.slowed for each in runs)
-    wanted = 0 if _is_loser(best_ns, cutoff_ns) else min(_CALM_RUNS, len(runs))
+    wanted = 0 if is_loser(best_ns, cutoff_ns) else min(_CALM_RUNS, len(runs))
     deadline = time.perf_counter() + effort.patience * patience_seconds
     while calm < wanted and time.perf_counter() + best_ns / 1e9 < deadline:
         again = run()
@@ -93,13 +103,34 @@ def fastest(
     return best_ns
 
 
-def _is_loser(ns: int, cutoff_ns: float | None) -> bool:
+def in_turns(sides: Sequence[tuple[Callable[[], Run], Run]], seconds: float, patience_seconds: float) -> Comparison:
+    """Time a root and a schedule alternately, so that a slow spell of the machine hurts both alike.
+
+    Each side comes with its first run, and sits out once another turn would take its runs past `seconds`.
+    """
+    turns: list[list[int]] = [[] for _ in sides]
+    speedups = []
+    for _ in range(_TURNS):
+        playing = [not times or sum(times) + min(times) <= seconds * 1e9 for times in turns]
+        if len(speedups) == 1 and not any(playing):  # a spread needs a second turn, of the faster side at least
+            least = min(min(turns)[0], _LONGEST_REPEATED_NS)
+            playing = [times[0] <= least for times in turns]
+        if not any(playing):
+            break
+        for (run, first), times in compress(zip(sides, turns, strict=True), playing):
+            times.append(fastest(run, run() if times else first, _TURN, patience_seconds))
+        speedups.append(turns[0][-1] / turns[1][-1])
+    root_ns, time_ns = map(min, turns)
+    return Comparison(root_ns, time_ns, (min(speedups), max(speedups)) if len(speedups) > 1 else None)
+
+
+def is_loser(ns: int, cutoff_ns: float | None) -> bool:
     return cutoff_ns is not None and ns > max(cutoff_ns, _SHORTEST_UNREPEATED_NS)
 
 
 def _round(run: Callable[[], Run], first: Run, effort: Effort, cutoff_ns: float | None) -> list[Run]:
     runs, best, start = [first], first.ns, time.perf_counter() - first.ns / 1e9
-    if _is_loser(first.ns, cutoff_ns):
+    if is_loser(first.ns, cutoff_ns):
         return runs
     while (spent := time.perf_counter() - start) < (
         effort.seconds if len(runs) >= effort.runs else effort.most_seconds

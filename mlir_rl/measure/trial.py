@@ -3,7 +3,7 @@
 import signal
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from mlir_rl.compiler.buffers import Array, aligned_empty
 from mlir_rl.compiler.executable import Executable
@@ -15,7 +15,7 @@ from mlir_rl.measure import checking
 from mlir_rl.measure.job import Job, Measurement, Status, memory_refusal
 from mlir_rl.measure.leases import leased
 from mlir_rl.measure.references import Reference, ReferenceStore
-from mlir_rl.measure.timing import CAREFUL, QUICK, ROOT, Run, Stopwatch, fastest
+from mlir_rl.measure.timing import CAREFUL, QUICK, ROOT, Run, Stopwatch, fastest, in_turns, is_loser
 from mlir_rl.schedule.schedule import Plan, Schedule
 
 _STOPWATCH = Stopwatch()
@@ -42,9 +42,17 @@ class _Bench:
 
 
 class _Runner:
-    def __init__(self, program: Program, executable: Executable, inputs: Sequence[Array], seconds: float) -> None:
+    def __init__(
+        self,
+        program: Program,
+        executable: Executable,
+        inputs: Sequence[Array],
+        seconds: float,
+        results: Sequence[Array] = (),
+    ) -> None:
+        """`results` are another runner's buffers to share."""
         buffers = program.signature.results
-        self.results = [aligned_empty(buffer.shape, buffer.dtype) for buffer in buffers]
+        self.results = list(results) or [aligned_empty(buffer.shape, buffer.dtype) for buffer in buffers]
         self._workspace = aligned_empty([executable.workspace_bytes])
         for array in (*self.results, self._workspace):
             checking.poison(array)
@@ -80,23 +88,39 @@ class Trials:
 
     def _root(self, job: Job) -> Measurement:
         with leased(self._cores, 1):
-            bench = self._new_bench(job, Program.from_text(job.code, name=job.origin))
-        return Measurement("ok", bench.reference.root_ns)
+            bench = self._bench(job)
+            executable = self._compile(Plan.of(bench.program), 1)
+            run, first = self._checked(job, bench, executable, self._root_seconds(bench.program))
+            effort = CAREFUL if job.careful else ROOT
+            return Measurement("ok", fastest(run, first, effort, self._limits.patience_seconds))
 
     def _schedule(self, job: Job, schedule: Schedule) -> Measurement:
         # Compiling holds a core too, or it would disturb another worker's timing.
         with leased(self._cores, 1):
             bench = self._bench(job)
-            plan = Plan.of(bench.program, schedule)
-            executable = self._compile(plan, job.threads)
+            executable = self._compile(Plan.of(bench.program, schedule), job.threads)
+            root = self._compile(Plan.of(bench.program), 1) if job.paired_seconds else None
             if not executable.parallel:
-                return self._check_and_time(job, bench, executable)
-        with leased(self._cores, job.threads):
-            return self._check_and_time(job, bench, executable)
+                return self._check_and_time(job, bench, executable, root)
+        with leased(self._cores, job.threads) as cores:
+            return replace(self._check_and_time(job, bench, executable, root), too_few_cores=cores < job.threads)
 
-    def _check_and_time(self, job: Job, bench: _Bench, executable: Executable) -> Measurement:
-        seconds = self._limits.run_seconds + _SLOWEST_OVER_ROOT * bench.reference.root_ns / 1e9
-        run = _Runner(bench.program, executable, bench.inputs, min(seconds, job.give_up_seconds or seconds))
+    def _check_and_time(self, job: Job, bench: _Bench, executable: Executable, root: Executable | None) -> Measurement:
+        patience_seconds = self._limits.patience_seconds
+        if root and job.paired_seconds:
+            run_root, first = self._checked(job, bench, root, self._root_seconds(bench.program))
+            own = self._checked(job, bench, executable, self._schedule_seconds(job, first.ns), run_root.results)
+            root_ns, time_ns, spread = in_turns([(run_root, first), own], job.paired_seconds, patience_seconds)
+            return Measurement("ok", time_ns, root_ns=root_ns, spread=spread)
+        run, first = self._checked(job, bench, executable, self._schedule_seconds(job, job.root_ns or 0))
+        time_ns = fastest(run, first, CAREFUL if job.careful else QUICK, patience_seconds, job.cutoff_ns)
+        return Measurement("ok", time_ns, cut_off=is_loser(time_ns, job.cutoff_ns))
+
+    def _checked(
+        self, job: Job, bench: _Bench, executable: Executable, seconds: float, results: Sequence[Array] = ()
+    ) -> tuple[_Runner, Run]:
+        """A runner whose results are right, and the run that showed it."""
+        run = _Runner(bench.program, executable, bench.inputs, seconds, results)
         if executable.keeps_weights:
             run()
             for result in run.results:
@@ -106,8 +130,15 @@ class Trials:
         for number, (got, want) in enumerate(zip(run.results, bench.reference.outputs, strict=True)):
             if difference := checking.mismatch(got, want, tolerance, bench.typical_sizes[number]):
                 raise _FailedError("wrong_result", f"{job.origin}: in result {number}, {difference}")
-        effort = CAREFUL if job.careful else QUICK
-        return Measurement("ok", fastest(run, first, effort, self._limits.patience_seconds, job.cutoff_ns))
+        return run, first
+
+    def _root_seconds(self, program: Program) -> float:
+        operations = sum(max(op.flops, op.iterations) for op in program.operations.values())
+        return self._limits.run_seconds + _ROOT_SECONDS_PER_OPERATION * operations
+
+    def _schedule_seconds(self, job: Job, root_ns: int) -> float:
+        seconds = self._limits.run_seconds + _SLOWEST_OVER_ROOT * root_ns / 1e9
+        return min(seconds, job.give_up_seconds or seconds)
 
     def _compile(self, plan: Plan, threads: int) -> Executable:
         program = plan.state.program
@@ -133,11 +164,10 @@ class Trials:
         return self._new_bench(job, program)
 
     def _new_bench(self, job: Job, program: Program) -> _Bench:
-        """Run the root, for its output and its time at once."""
+        """Run the root for its output."""
         self._make_room(program)
         executable = self._compile(Plan.of(program), 1)
-        operations = sum(max(op.flops, op.iterations) for op in program.operations.values())
-        seconds = self._limits.run_seconds + _ROOT_SECONDS_PER_OPERATION * operations
+        seconds = self._root_seconds(program)
         scores = {}
         for recipe in checking.recipes(program):
             inputs = checking.draw_inputs(program, recipe)
@@ -154,8 +184,7 @@ class Trials:
             inputs = checking.draw_inputs(program, best)
             run = _Runner(program, executable, inputs, seconds)
             first = run()
-        root_ns = fastest(run, first, CAREFUL if job.careful else ROOT, self._limits.patience_seconds)
-        reference = Reference(best, run.results, root_ns)
+        reference = Reference(best, run.results, first.ns)
         self._store.save(job.program_hash, reference)
         return self._keep(job, program, inputs, reference)
 

@@ -12,8 +12,8 @@ from mlir_rl.files import replacing
 from mlir_rl.machine import host
 from mlir_rl.measure.cache import FILE_NAME, Cache, format_of, toolchain
 from mlir_rl.measure.job import FINAL
-from mlir_rl.measure.meter import ROOT
 from mlir_rl.measure.references import FOLDER_NAME
+from mlir_rl.measure.session import ROOT
 
 _ROWS_PER_COMMIT = 5000
 """Runs that share the cache wait for one commit at most."""

@@ -12,6 +12,7 @@ from mlir_rl.errors import ScheduleError
 from mlir_rl.ir.program import Program
 from mlir_rl.measure.job import Measurement
 from mlir_rl.measure.meter import Meter
+from mlir_rl.measure.session import ROOT
 from mlir_rl.schedule.schedule import Plan, Schedule
 from mlir_rl.search.space import Space
 
@@ -94,8 +95,7 @@ class Search:
     def recall(self) -> None:
         """Start from the best schedules in the cache. The first is taken even when no time is left."""
         program, threads = self.root.plan.state.program, self.space.menu.threads
-        known = known_plans(program, self._meter.fastest(program, threads, _REMEMBERED))
-        if plans := self.untried([plan for plan, _ in known]):
+        if plans := self.untried(remembered(program, self._meter, threads)):
             self.record(plans[0], self._meter.submit(plans[0], threads).result())
         self.measure(plans)
 
@@ -141,6 +141,13 @@ class Search:
         best_ns = self.best.time_ns
         patience = max(_LEAST_PATIENCE_SECONDS, _GIVE_UP_OVER_BEST * best_ns / 1e9)
         return self._meter.submit(plan, self.space.menu.threads, False, _CUTOFF_OVER_BEST * best_ns, patience)
+
+
+def remembered(program: Program, meter: Meter, threads: int) -> list[Plan]:
+    """The cache's best schedules. Those of other toolchains have no time that counts, but were probably tuned."""
+    timed = [pair for pair in meter.fastest(program, threads, _REMEMBERED) if pair[0] != ROOT]
+    outdated = [(text, 0) for text in meter.outdated(program, threads, _REMEMBERED) if text != ROOT]
+    return [plan for plan, _ in known_plans(program, timed + outdated)]
 
 
 def known_plans(program: Program, timed: Sequence[tuple[str, int]]) -> list[tuple[Plan, int]]:

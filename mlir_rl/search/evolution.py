@@ -49,6 +49,11 @@ class Nursery:
             kept = self._niches.setdefault(niche(plan), [])
             kept[:] = sorted([*kept, (self._space.estimate(plan), plan)], key=lambda pair: pair[0])[:_KEPT_PER_NICHE]
 
+    def best(self) -> Plan:
+        """The schedule that looks fastest, or the root if there is no other."""
+        offers = (pair for kept in self._niches.values() for pair in kept if pair[1].schedule.steps)
+        return min(offers, key=lambda pair: pair[0], default=(0, self._space.root))[1]
+
     def promising(self, search: Search, count: int) -> list[Plan]:
         """The best unmeasured plan of each niche. A niche that has been measured is judged by how that went."""
         ratios = {}

@@ -2,16 +2,15 @@
 
 import math
 import time
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from mlir_rl.ir.program import Program
-from mlir_rl.schedule.schedule import Plan
-from mlir_rl.search.driver import Budget, Search, Tried
+from mlir_rl.search.driver import Budget, Search
 from mlir_rl.tuning.blocks import Block, assemble, cut
+from mlir_rl.tuning.outcome import Outcome, compared
 from mlir_rl.tuning.progress import Report
-from mlir_rl.tuning.single import Outcome, Setting, guess
+from mlir_rl.tuning.single import Setting, guess
 
 _SECONDS_PER_MEASUREMENT = 0.15
 _COMPILE_SECONDS_PER_BLOCK = 0.25
@@ -29,7 +28,7 @@ class _BlockSearch:
         self._method = setting.method
         self.search.recall()
         self.recalled = self.search.count
-        known = setting.meter.fastest(block.program, setting.menu.threads, _MANY)
+        known = setting.meter.fastest(block.program, setting.menu.threads, _MANY, cut_off=True)
         self._seconds = _SECONDS_PER_MEASUREMENT * (1 + len(known))
 
     @property
@@ -54,7 +53,6 @@ def timed_blocks(program: Program, setting: Setting) -> dict[Block, int]:
 
 def tune_blocks(program: Program, roots: dict[Block, int], setting: Setting, budget: Budget, report: Report) -> Outcome:
     meter, searches = setting.meter, list[_BlockSearch]()
-    root = Tried(Plan.of(program), meter.root(program).result())
     finishing = 2 + _COMPILE_SECONDS_PER_BLOCK * sum(len(block.places) for block in roots)
     searching = replace(budget, seconds=budget.seconds - min(0.4 * budget.seconds, finishing))
 
@@ -73,10 +71,8 @@ def tune_blocks(program: Program, roots: dict[Block, int], setting: Setting, bud
         interrupted = True
         meter.close()
     plan = assemble(program, {each.block: each.search.best.plan.schedule for each in searches})
-    whole = Tried(plan, meter.submit(plan, setting.menu.threads, afresh=True).result()) if plan.schedule.steps else root
-    if (failure := whole.measurement).status != "ok":
-        warnings.warn(f"the tuned blocks fail together, so the root stands: {failure.detail}", stacklevel=3)
-    return Outcome(min(root, whole, key=lambda each: each.time_ns), root.time_ns, _count(searches), interrupted)
+    whole = compared(program, [plan], meter, setting.menu.threads, 0 if interrupted else budget.seconds)
+    return Outcome(whole, _count(searches), interrupted)
 
 
 def _search(searches: Sequence[_BlockSearch], setting: Setting, budget: Budget) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from mlir_rl.compiler.kernel import Kernel
 from mlir_rl.env.actions import default_menu
-from mlir_rl.errors import MlirRLError, ProgramError
+from mlir_rl.errors import MlirRLError
 from mlir_rl.files import AnyPath
 from mlir_rl.ir.compute import MAX_LOOPS
 from mlir_rl.ir.program import Program
@@ -19,8 +19,9 @@ from mlir_rl.search.methods import GUIDED, METHODS
 from mlir_rl.search.space import Guide
 from mlir_rl.tuning.blocks import is_large
 from mlir_rl.tuning.network import timed_blocks, tune_blocks
+from mlir_rl.tuning.outcome import checked_root
 from mlir_rl.tuning.progress import progress_bar
-from mlir_rl.tuning.single import Setting, tune_whole
+from mlir_rl.tuning.single import Setting, first_answer, tune_whole
 
 _FIRST_BATCH = 5
 _PATIENCE_SHARE = 0.01
@@ -36,7 +37,11 @@ class Result:
     measurements: int
     """How many schedules were tried."""
     interrupted: bool
-    """Whether Ctrl-C ended the search. The time is then the search's own, not a fresh one."""
+    """Whether Ctrl-C ended the search."""
+    speedup_spread: tuple[float, float] | None = None
+    """The lowest and the highest speedup among the turns in which both were timed. None if there was only one."""
+    detail: str = ""
+    """What limits the worth of the check or the time, if anything does."""
 
     @property
     def speedup(self) -> float:
@@ -60,7 +65,7 @@ def optimize(
 
     `policy` is a checkpoint, or its run's folder, that guides the search in place of the shipped one.
     `measure="ray"` measures on the Ray cluster at `address`, or else on a local one.
-    Timing the root comes first, and is outside the budget. The result is checked against the root, and never slower.
+    Timing the root is outside the budget. The result is checked against the reference, and never slower than the root.
     """
     _check(program, budget, method, measurements)
     menu = replace(default_menu(threads), max_loops=MAX_LOOPS, max_operands=MAX_LOOPS)
@@ -71,21 +76,24 @@ def optimize(
         meter.check_fits(program)
         meter.warm_up(_FIRST_BATCH if budget else 1)
         guide = guide_for(method, policy)
-        root = meter.root(program).result()
-        if root.status != "ok":
-            raise ProgramError(root.detail)
         if (machine := meter.machine_for(program)) != host():
             warnings.warn(f"it is tuned and timed on {machine.key}, and compiled for {host().key}", stacklevel=2)
         setting = Setting(meter, menu, METHODS[method], seed, guide)
         blocks = timed_blocks(program, setting) if is_large(program) else None
+        if budget and not blocks:
+            checked_root(program, meter)
         limit = Budget(budget, math.inf if measurements is None else measurements)
         with progress_bar(program.name, limit, progress) as report:
             if blocks:
-                best, root_ns, count, interrupted = tune_blocks(program, blocks, setting, limit, report)
+                outcome = tune_blocks(program, blocks, setting, limit, report)
             else:
-                best, root_ns, count, interrupted = tune_whole(program, setting, limit, report)
-    kernel = Kernel(best.plan, threads)
-    return Result(kernel, kernel.schedule, int(best.time_ns), int(root_ns), count, interrupted)
+                outcome = tune_whole(program, setting, limit, report) if budget else first_answer(program, setting)
+    (plan, found), count, interrupted = outcome
+    assert found.time_ns and found.root_ns
+    if found.detail:
+        warnings.warn(found.detail, stacklevel=2)
+    kernel = Kernel(plan, threads)
+    return Result(kernel, kernel.schedule, found.time_ns, found.root_ns, count, interrupted, found.spread, found.detail)
 
 
 def guide_for(method: str, policy: AnyPath | None) -> Guide | None:

@@ -3,21 +3,23 @@
 import math
 import time
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
+from mlir_rl.env.actions import default_menu
 from mlir_rl.ir.program import Program
 from mlir_rl.measure.meter import Meter
+from mlir_rl.schedule.schedule import Plan
 from mlir_rl.schedule.transformation import Menu
-from mlir_rl.search.driver import Budget, Method, Search, Tried
+from mlir_rl.search.driver import Budget, Method, Search, Tried, remembered
 from mlir_rl.search.evolution import Nursery
 from mlir_rl.search.space import Guide, Space
+from mlir_rl.tuning.outcome import Outcome, compared
 from mlir_rl.tuning.progress import Report
 
 _FINALISTS = 5
+_COMPARING_SECONDS = 0.8
 _FIRST_GUESS = Budget(seconds=0.3)
-_CLOSE_TO_ROOT = 1.5
-_LONGEST_REPEATED_GUESS_NS = 15e6
-"""A first answer should come at once, and one long run varies little."""
+_DOUBTFUL_OVER_GUESS = 2
+"""A cached schedule that looks this much slower than the first guess may be a leftover of some random episode."""
 
 
 @dataclass(frozen=True)
@@ -32,60 +34,71 @@ class Setting:
         return Space(program, self.menu, self.seed, self.guide, self.meter.machine_for(program))
 
 
-class Outcome(NamedTuple):
-    best: Tried
-    root_ns: float
-    measurements: int
-    interrupted: bool
-
-
 def tune_whole(program: Program, setting: Setting, budget: Budget, report: Report) -> Outcome:
+    meter, threads = setting.meter, setting.menu.threads
     searching = replace(budget, seconds=_searching_seconds(budget.seconds))
-    search = Search(setting.space(program), setting.meter, searching, lambda: report(search.count, search.speedup))
+    search = Search(setting.space(program), meter, searching, lambda: report(search.count, search.speedup))
     try:
-        if not budget.seconds:
-            guess(search, setting.meter, afresh=True)
-            return Outcome(search.best, search.root.time_ns, search.count, False)
         search.recall()
         search.run(setting.method)
         if not search.count:
-            guess(search, setting.meter)
-        return Outcome(*_confirmed(search, setting.meter, budget), search.count, False)
+            guess(search, meter)
+        finalists = _finalists(search, meter, budget)
+        return Outcome(compared(program, finalists, meter, threads, budget.seconds), search.count, False)
     except KeyboardInterrupt:
-        return Outcome(search.best, search.root.time_ns, search.count, True)
+        meter.close()
+    try:
+        return Outcome(compared(program, [search.best.plan], meter, threads, 0), search.count, True)
+    except KeyboardInterrupt:
+        return Outcome(search.best, search.count, True)
 
 
-def guess(search: Search, meter: Meter, afresh: bool = False) -> None:
+def first_answer(program: Program, setting: Setting) -> Outcome:
+    """The best schedule in the cache, or else a guess. The root, which may be slow, runs in the comparison alone."""
+    meter, threads, space = setting.meter, setting.menu.threads, setting.space(program)
+    plans = [_first_guess(space)]
+    if known := remembered(program, meter, threads):
+        doubtful = space.estimate(known[0]) > _DOUBTFUL_OVER_GUESS * space.estimate(plans[0])
+        plans = [known[0], *plans] if doubtful else [known[0]]
+    if len(plans) > 1:
+        futures = {plan.schedule: meter.submit(plan, threads) for plan in plans}
+        plans.sort(key=lambda plan: futures[plan.schedule].result().time_ns or math.inf)
+    count = sum(bool(plan.schedule.steps) for plan in plans)
+    return Outcome(compared(program, plans, meter, threads, 0), count, False)
+
+
+def guess(search: Search, meter: Meter) -> None:
     """Measure one likely schedule, whatever is left of the budget."""
-    space, nursery = search.space, Nursery(search.space)
+    for plan in search.untried([_first_guess(search.space)]):
+        search.record(plan, meter.submit(plan, search.space.menu.threads).result())
+
+
+def _first_guess(space: Space) -> Plan:
+    nursery, shown = Nursery(space), default_menu()
     if space.guide:
         nursery.consult(space.guide)
-    else:
+    # A policy passes over an op with more loops than it can be shown.
+    if not space.guide or any(len(nest.tile) > shown.max_loops for nest in space.root.state.nests.values()):
         for number in replace(_FIRST_GUESS, started=time.monotonic()).thoughts(1000, 1):
             nursery.breed(number)
-    for plan in nursery.promising(search, 1):
-        careful = afresh and bool(plan.schedule.steps)
-        search.record(plan, meter.submit(plan, space.menu.threads, careful, _LONGEST_REPEATED_GUESS_NS).result())
+    return nursery.best()
 
 
 def _searching_seconds(budget: float) -> float:
     """The rest is for the finalists, and for compiling the winner."""
-    return budget - min(0.2 * budget, 1.5 + 0.03 * min(budget, 600))
+    return budget - min(0.2 * budget, 2 + 0.03 * min(budget, 600))
 
 
-def _confirmed(search: Search, meter: Meter, budget: Budget) -> tuple[Tried, float]:
-    """The best of many noisy times is too low, so the finalists are timed again, each alone. Also the root's time."""
-    root = search.root
-    finalists: list[Tried] = []
+def _finalists(search: Search, meter: Meter, budget: Budget) -> list[Plan]:
+    """The best of many noisy times is too low, so the fastest few are timed again, each alone, and put in order."""
+    plans = [each.plan for each in search.ranked() if each is not search.root][:_FINALISTS]
+    timed: list[Tried] = []
     longest = 0.0
-    for plan, _ in [each for each in search.ranked() if each is not root][:_FINALISTS]:
-        if budget.seconds_left < 1.6 * longest and any(each.time_ns < math.inf for each in finalists):
+    for plan in plans if len(plans) > 1 else ():
+        if budget.seconds_left < max(3 * longest, _COMPARING_SECONDS):
             break
         start = time.monotonic()
-        finalists.append(Tried(plan, meter.submit(plan, search.space.menu.threads, afresh=True).result()))
+        timed.append(Tried(plan, meter.submit(plan, search.space.menu.threads, afresh=True).result()))
         longest = max(longest, time.monotonic() - start)
-    best = min([root, *finalists], key=lambda each: each.time_ns)
-    if best is not root and best.time_ns * _CLOSE_TO_ROOT > root.time_ns and root.time_ns / 1e9 < budget.seconds_left:
-        again = Tried(root.plan, meter.root(root.plan.state.program, afresh=True).result())
-        root = again if again.time_ns < math.inf else root
-    return min(root, best, key=lambda each: each.time_ns), root.time_ns
+    passed = [each for each in timed if each.time_ns < math.inf]
+    return [each.plan for each in sorted(passed, key=lambda each: each.time_ns)] + plans[len(timed) :]
