@@ -15,3 +15,15 @@ class ScheduleError(MlirRLError):
 
 class CompileError(MlirRLError):
     """MLIR or LLVM refused a program."""
+
+
+class KernelError(MlirRLError):
+    """A kernel's arguments led it to an operation that has no result. The kernel stays usable."""
+
+
+class KernelIndexError(KernelError, IndexError):
+    """An index or a slice was out of range."""
+
+
+class KernelDivisionError(KernelError, ZeroDivisionError):
+    """An integer was divided by zero."""

@@ -1,28 +1,26 @@
 """From a scheduled program to LLVM-dialect MLIR. The root and every schedule take this one path."""
 
+from collections import Counter
 from dataclasses import dataclass
 from itertools import accumulate
 
 from mlir import ir
 
+from mlir_rl.compiler.bufferize import bufferize
 from mlir_rl.compiler.nests import Function, Target, write_function
 from mlir_rl.compiler.placeholders import Group, create_generic, insert_placeholders
 from mlir_rl.compiler.pointers import pointer_to, widen_booleans
 from mlir_rl.compiler.workspace import ALIGNMENT, aligned, bytes_type, place_allocations
 from mlir_rl.errors import CompileError
-from mlir_rl.ir.bindings import body_of, create, has_static_strides, run_passes, tagged_ops, walk
+from mlir_rl.ir.bindings import TAG, body_of, create, has_static_strides, linalg_ops, run_passes, walk
 from mlir_rl.ir.convention import KERNEL
 from mlir_rl.schedule.state import State
 
-PIPELINE_VERSION = 2
+PIPELINE_VERSION = 3
 """Part of the cache key. Raise it when a change gives the same schedule another speed, or another verdict."""
 
 ENTRY = "mlir_rl_kernel"
 
-_BUFFERIZE = (
-    "eliminate-empty-tensors,"
-    "one-shot-bufferize{allow-return-allocs-from-loops unknown-type-conversion=identity-layout-map}"
-)
 _TO_LOOPS = "cse,canonicalize,convert-linalg-to-loops,convert-vector-to-scf,lower-affine"
 _TO_LLVM = (
     "convert-math-to-funcs,convert-scf-to-cf,convert-math-to-llvm,convert-math-to-libm,convert-vector-to-llvm,"
@@ -50,7 +48,7 @@ def apply_schedule(state: State, target: Target) -> Scheduled:
     block = body_of(kernel)
     buffer_types = [argument.type for argument in block.arguments]
     groups = insert_placeholders(kernel, state)
-    run_passes(module, _BUFFERIZE)
+    bufferize(module, kernel)
     slots = place_allocations(block)
     scratch, kept = (block.add_argument(bytes_type(ALIGNMENT), kernel.location) for _ in range(2))
     _update_signature(kernel)
@@ -59,11 +57,14 @@ def apply_schedule(state: State, target: Target) -> Scheduled:
         run_passes(module, "buffer-deallocation-pipeline,convert-bufferization-to-memref")
 
     texts, scratch_bytes, kept_bytes = [], ALIGNMENT, 0
-    for tag, placeholder in tagged_ops(kernel).items():
-        if tag in groups:
-            text, needed, kept_bytes = _replace_by_call(placeholder, groups[tag], [scratch, kept], target, kept_bytes)
-            texts.append(text)
-            scratch_bytes = max(scratch_bytes, needed)
+    calls: Counter[str] = Counter()
+    for placeholder in linalg_ops(kernel):
+        if TAG in placeholder.attributes and (tag := placeholder.attributes[TAG].value) in groups:
+            name = f"{tag}.{calls[tag]}" if calls[tag] else tag  # a shared fill stands in several places
+            calls[tag] += 1
+            function = _replace_by_call(placeholder, name, groups[tag], [scratch, kept], target, kept_bytes)
+            texts.append(function.text)
+            scratch_bytes, kept_bytes = max(scratch_bytes, function.scratch_bytes), function.kept_bytes
     for memory, size in ((scratch, scratch_bytes), (kept, max(kept_bytes, ALIGNMENT))):
         slots.append(aligned(size))
         memory.set_type(bytes_type(slots[-1]))
@@ -73,8 +74,8 @@ def apply_schedule(state: State, target: Target) -> Scheduled:
     declaration = f"func.func private @{KERNEL}({', '.join(str(argument.type) for argument in block.arguments)})"
     parsed = ir.Module.parse("\n".join([declaration, *texts, _entry(buffer_types, slots)]))
     functions = [op.operation for op in parsed.body.operations][1:]
-    for function in functions:
-        module.body.append(function)
+    for op in functions:
+        module.body.append(op)
     return Scheduled(module, kernel, functions, sum(slots), kept_bytes > 0)
 
 
@@ -93,9 +94,9 @@ def _update_signature(kernel: ir.Operation) -> None:
 
 
 def _replace_by_call(
-    placeholder: ir.Operation, group: Group, memories: list[ir.Value], target: Target, kept_bytes: int
+    placeholder: ir.Operation, name: str, group: Group, memories: list[ir.Value], target: Target, kept_bytes: int
 ) -> Function:
-    name, operands = group.nests[0].tag, list(placeholder.operands)
+    operands = list(placeholder.operands)
     strides = {}
     for tensor, operand in zip(group.operands, operands, strict=True):
         if isinstance(operand.type, ir.MemRefType) and not has_static_strides(operand.type):

@@ -1,0 +1,105 @@
+"""Giving every tensor a buffer. Upstream decides which, once the program is in a form that it gets right."""
+
+from mlir import ir
+
+from mlir_rl.compiler.placeholders import create_generic
+from mlir_rl.ir.aliasing import input_count
+from mlir_rl.ir.bindings import body_of, create, defined_by, defining_op, is_linalg, run_passes, users, walk
+
+_MATERIALIZE = "bufferization.materialize_in_destination"
+_FILL_BODIES = ("linalg.yield", "arith.constant", "builtin.unrealized_conversion_cast")
+_ONE_SHOT = (
+    "eliminate-empty-tensors,"
+    "one-shot-bufferize{allow-return-allocs-from-loops unknown-type-conversion=identity-layout-map}"
+)
+
+
+def bufferize(module: ir.Module, kernel: ir.Operation) -> None:
+    for op in walk(kernel):
+        if op.name == _MATERIALIZE:
+            _rewrite_materialization(op, kernel)
+        elif op.name == "bufferization.to_tensor" and "restrict" not in op.attributes:
+            _read_from_copy(op)
+        elif op.name == "tensor.bitcast":
+            _bitcast_elements(op)
+    run_passes(kernel, "convert-elementwise-to-linalg")
+    _unshare_fills(kernel)
+    run_passes(module, _ONE_SHOT)
+
+
+def _rewrite_materialization(op: ir.Operation, kernel: ir.Operation) -> None:
+    """Let a result be computed in its own buffer, in a way that upstream's analysis can follow.
+
+    Given a `restrict` memref, upstream computes the result's first ancestor there, but does not count the final
+    store as a write to that ancestor's buffer. Another result that descends from it is then overwritten.
+    """
+    source, destination = op.operands
+    if len(op.results):  # as a value, the result is the source
+        op.result.replace_all_uses_with(source)
+        op.erase()
+    elif "restrict" in op.attributes:
+        del op.attributes["restrict"]
+        if defining_op(destination) is None and len(users(destination)) == 1 and op.parent.operation == kernel:
+            with ir.InsertionPoint.at_block_begin(body_of(kernel)):
+                tensor = _to_tensor(destination, source.type)
+            with ir.InsertionPoint(op):
+                op.operands[0] = create(_MATERIALIZE, [source, tensor], source.type)
+
+
+def _to_tensor(memref: ir.Value, type_: ir.Type) -> ir.Value:
+    return create("bufferization.to_tensor", [memref], type_, restrict=ir.UnitAttr.get(), writable=ir.UnitAttr.get())
+
+
+def _read_from_copy(op: ir.Operation) -> None:
+    """Upstream takes only tensors whose memory nothing else touches."""
+    (memref,) = op.operands
+    with ir.InsertionPoint(op):
+        op.operands[0] = create("bufferization.clone", [memref], memref.type)
+    op.attributes["restrict"] = ir.UnitAttr.get()
+
+
+def _bitcast_elements(op: ir.Operation) -> None:
+    type_ = op.result.type
+
+    def cast(arguments: list[ir.Value]) -> list[ir.Value]:
+        # `arith` takes signless integers alone. The casts to and from those vanish in LLVM, which has no others.
+        value = arguments[0]
+        value = create("builtin.unrealized_conversion_cast", [value], _signless(value.type))
+        value = create("arith.bitcast", [value], _signless(type_.element_type))
+        return [create("builtin.unrealized_conversion_cast", [value], type_.element_type)]
+
+    with ir.InsertionPoint(op):
+        maps = [ir.AffineMap.get_identity(type_.rank)] * 2
+        generic = create_generic([op.operands[0]], [create("tensor.empty", result=type_)], maps, cast)
+    op.result.replace_all_uses_with(generic.result)
+    op.erase()
+
+
+def _signless(type_: ir.Type) -> ir.Type:
+    return ir.IntegerType.get_signless(type_.width) if isinstance(type_, ir.IntegerType) else type_
+
+
+def _unshare_fills(kernel: ir.Operation) -> None:
+    """Repeat a fill for each op that starts from it, which costs less than the copy that upstream would make."""
+    for fill in [op.operation for op in body_of(kernel).operations if _is_fill(op.operation)]:
+        uses = [(use.owner.operation, use.operand_number) for use in fill.result.uses]
+        starts = [(op, number) for op, number in uses if op.name == "linalg.generic" and number >= input_count(op)]
+        if len(uses) < 2:
+            continue
+        for op, number in starts:
+            with ir.InsertionPoint(op) as point:
+                empty = create("tensor.empty", result=fill.result.type)
+                copy = fill.clone(point).operation
+            copy.operands[len(copy.operands) - 1] = empty
+            op.operands[number] = copy.result
+        if len(starts) == len(uses):
+            fill.erase()
+
+
+def _is_fill(op: ir.Operation) -> bool:
+    if not is_linalg(op) or len(op.results) != 1 or len(body_of(op).operations) > 2:
+        return False
+    *inputs, output = op.operands
+    body = body_of(op).operations[0].operation.name  # a placeholder's body is a cast
+    reads_memory = any(isinstance(value.type, ir.ShapedType) for value in inputs)
+    return body in _FILL_BODIES and not reads_memory and defined_by(output, "tensor.empty")
