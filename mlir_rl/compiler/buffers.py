@@ -21,7 +21,7 @@ def aligned_empty(shape: Sequence[int], dtype: DTypeLike = np.uint8) -> Array:
 
 
 def address_of(array: Array) -> int:
-    """Of a dense, writable array. This takes a third of the time of `array.ctypes.data`."""
+    """Of a dense, writable array of one of NumPy's own types. This takes a third of the time of `array.ctypes.data`."""
     return ctypes.addressof(_NO_BYTES.from_buffer(array))  # type: ignore[arg-type]
 
 

@@ -10,8 +10,9 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+from ml_dtypes import bfloat16
 
-from mlir_rl.compiler.buffers import address_of, aligned_empty
+from mlir_rl.compiler.buffers import Array, address_of, aligned_empty
 from mlir_rl.compiler.executable import Binding
 from mlir_rl.ir.signature import Buffer, Signature
 
@@ -21,8 +22,8 @@ _PASS_ON = "return otherwise(*arguments, out=out)"
 
 class _Library(NamedTuple):
     fits: str
-    address: str
-    """Both are expressions about `{0}`."""
+    address: Callable[[Buffer], str]
+    """Both give expressions about `{0}`."""
     names: dict[str, Any]
     dtype: Callable[[Buffer], Any]
     allocator: Callable[[Buffer], Callable[[], Any]]
@@ -33,14 +34,34 @@ def is_tensor(value: object) -> bool:
     return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
 
 
-def direct_call(signature: Signature, binding: Binding, on_tensors: bool, otherwise: Call) -> Call:
-    """Takes arguments and `out=`. Unless all are dense, apart and of the one library, it calls `otherwise`."""
+def as_numpy(value: Any) -> Any:
+    """A tensor as an array that shares its memory. Anything else is left as it is."""
+    if not is_tensor(value):
+        return value
+    torch, tensor = sys.modules["torch"], value.detach().resolve_neg()
+    return tensor.view(torch.int16).numpy().view(bfloat16) if tensor.dtype is torch.bfloat16 else tensor.numpy()
+
+
+def as_tensor(array: Array) -> Any:
+    torch = sys.modules["torch"]
+    if array.dtype == bfloat16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def direct_call(
+    signature: Signature, idle: list[Binding], places: Sequence[int], on_tensors: bool, warned: bool, otherwise: Call
+) -> Call:
+    """Takes arguments and `out=`, and runs on a binding that it borrows from `idle`.
+
+    It calls `otherwise` unless there is such a binding, and all buffers are dense, apart and of the one library.
+    Until the caller has been `warned`, it does so too for tensors that autograd is recording.
+    """
     library = _torch() if on_tensors else _numpy()
     arguments = {f"a{number}": buffer for number, buffer in enumerate(signature.arguments)}
     results = {f"r{number}": buffer for number, buffer in enumerate(signature.results)}
     buffers = arguments | results
-    names = {**library.names, "cells": binding.cells, "run": binding.run, "memmove": ctypes.memmove}
-    names["otherwise"] = otherwise
+    names = {**library.names, "idle": idle, "memmove": ctypes.memmove, "otherwise": otherwise}
     for name, buffer in buffers.items():
         names |= {f"{name}_shape": buffer.shape, f"{name}_dtype": library.dtype(buffer)}
     names |= {f"new_{name}": library.allocator(buffer) for name, buffer in results.items()}
@@ -53,37 +74,42 @@ def direct_call(signature: Signature, binding: Binding, on_tensors: bool, otherw
         for number, result in enumerate(results)
         for other in list(buffers)[: len(arguments) + number]
     )
+    recorded = " or ".join(f"{name}.requires_grad" for name, buffer in arguments.items() if buffer.is_float)
     lines = [
         f"if len(arguments) != {len(arguments)}: {_PASS_ON}",
         f"[{', '.join(arguments)}] = arguments",
         f"if not ({all_fit(list(arguments))}): {_PASS_ON}",
+        *[f"if ({recorded or False}) and is_grad_enabled(): {_PASS_ON}"] * (on_tensors and not warned),
         f"if out is None: {'; '.join(f'{name} = new_{name}()' for name in results)}",
         "else:",
         "    given = out if type(out) is tuple else (out,)",
         f"    if len(given) != {len(results)}: {_PASS_ON}",
         f"    [{', '.join(results)}] = given",
         f"    if not ({all_fit(list(results))}): {_PASS_ON}",
-        *(
-            f"cells[{place}] = {name}_at = {library.address.format(name)}"
-            for name, place in zip(buffers, binding.places, strict=True)
-        ),
+        *(f"{name}_at = {library.address(buffer).format(name)}" for name, buffer in buffers.items()),
         f"if out is not None and ({overlaps or False}): {_PASS_ON}",
+        "try: binding = idle.pop()",
+        "except IndexError: binding = None",
+        f"if binding is None: {_PASS_ON}",
+        "cells = binding.cells",
+        *(f"cells[{place}] = {name}_at" for name, place in zip(buffers, places, strict=True)),
         *(
             f"memmove({name}_at, a{each.seed}_at, {each.bytes})"
             for name, each in results.items()
             if each.seed is not None
         ),
-        "run()",
+        "try: binding.run()",
+        "finally: idle.append(binding)",
         f"return {', '.join(results)}",
     ]
     exec("\n    ".join(["def call(*arguments, out=None):", *lines]), names)
-    return names["call"]
+    return names.pop("call")  # left among its own globals, it would be a reference cycle
 
 
 def _numpy() -> _Library:
     return _Library(
         "type({0}) is ndarray and {0}.shape == {0}_shape and {0}.dtype == {0}_dtype and {0}.flags.carray",
-        "address_of({0})",
+        lambda buffer: "{0}.ctypes.data" if buffer.dtype == bfloat16 else "address_of({0})",
         {"ndarray": np.ndarray, "address_of": address_of},
         lambda buffer: buffer.dtype,
         lambda buffer: partial(aligned_empty, buffer.shape, buffer.dtype),
@@ -99,8 +125,8 @@ def _torch() -> _Library:
     return _Library(
         "type({0}) in plain and {0}.dtype is {0}_dtype and {0}.shape == {0}_shape and {0}.is_cpu "
         "and {0}.is_contiguous() and not {0}.is_neg()",
-        "{0}.data_ptr()",
-        {"plain": (torch.Tensor, torch.nn.Parameter)},
+        lambda _: "{0}.data_ptr()",
+        {"plain": (torch.Tensor, torch.nn.Parameter), "is_grad_enabled": torch.is_grad_enabled},
         dtype,
         # Quicker than naming a type and a device each time. The pattern's pages are never touched.
         lambda buffer: partial(torch.empty_like, torch.empty(buffer.shape, dtype=dtype(buffer), device="cpu")),

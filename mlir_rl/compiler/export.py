@@ -16,7 +16,8 @@ from mlir_rl.ir.weights import write_weights
 from mlir_rl.machine import host
 from mlir_rl.schedule.schedule import Plan
 
-_C_TYPES = {"float16": "_Float16", "float32": "float", "float64": "double", "bool": "bool"}
+# Few C compilers have a bfloat16, so the caller passes its bits.
+_C_TYPES = {"bfloat16": "uint16_t", "float16": "_Float16", "float32": "float", "float64": "double", "bool": "bool"}
 _SCRIPT = "transform.mlir"
 
 

@@ -1,15 +1,17 @@
 """A compiled program as a Python function."""
 
 import sys
-import threading
+import warnings
+import weakref
 from collections.abc import Sequence
+from contextlib import suppress
 from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
 from mlir_rl.compiler.buffers import Array, Recipe, aligned_empty, seeded
-from mlir_rl.compiler.direct_call import Call, direct_call, is_tensor
+from mlir_rl.compiler.direct_call import Call, as_numpy, as_tensor, direct_call, is_tensor
 from mlir_rl.compiler.executable import Binding, Executable
 from mlir_rl.errors import MlirRLError
 from mlir_rl.ir.program import Program
@@ -36,50 +38,85 @@ class Kernel:
         self.program = plan.state.program
         self.schedule = plan.schedule
         self.threads = threads
-        self._signature = self.program.signature
-        self._weights = _weights_of(self.program)
-        self._executable = Executable(plan.state, threads)
-        self._per_thread = _PerThread(self._converting)
+        self._direct_calls: dict[tuple[bool, bool], Call] = {}
+        self._call: Call = _Caller(self, Executable(plan.state, threads)).converting
 
     # A method that passed the call on would add a sixth to a small kernel's time.
-    __call__: Call = property(attrgetter("_per_thread.latest"))  # type: ignore[assignment]
+    __call__: Call = property(attrgetter("_call"))  # type: ignore[assignment]
 
-    def _converting(self, *arguments: Any, out: Any = None) -> Any:
-        signature, mine = self._signature, self._per_thread
+
+class _Caller:
+    """Converts and checks any arguments, and gives the kernel a direct call for the next ones of their library.
+
+    It refers to the kernel weakly, so that a kernel's memory is freed as soon as the kernel is dropped.
+    """
+
+    def __init__(self, kernel: Kernel, executable: Executable) -> None:
+        self._kernel, self._executable = weakref.ref(kernel), executable
+        self._origin, self._signature = kernel.program.origin, kernel.program.signature
+        self._weights = _weights_of(kernel.program)
+        self._idle: list[Binding] = []
+        """A call takes one for as long as it runs, so that neither threads nor signal handlers share a workspace."""
+        self._warned = False
+
+    def converting(self, *arguments: Any, out: Any = None) -> Any:
+        signature = self._signature
         if len(arguments) != len(signature.arguments):
             expected = ", ".join(map(str, signature.arguments))
             raise self._error(f"it takes {len(signature.arguments)} arguments ({expected}), not {len(arguments)}")
-        if mine.binding is None:
-            open_arguments, open_results = ([None] * len(each) for each in (signature.arguments, signature.results))
-            workspace = aligned_empty([self._executable.workspace_bytes])
-            workspace.fill(0)
-            mine.binding = self._executable.bind([*open_arguments, *self._weights, *open_results, workspace])
-        on_tensors = any(map(is_tensor, arguments))
-        if on_tensors not in mine.direct:
-            mine.direct[on_tensors] = direct_call(signature, mine.binding, on_tensors, self._converting)
-        mine.latest = mine.direct[on_tensors]
+        tensors = list(filter(is_tensor, arguments))
+        if not self._warned and any(each.requires_grad for each in tensors) and sys.modules["torch"].is_grad_enabled():
+            self._warned = True
+            cause = "an argument requires gradients, but a kernel's results are cut off from autograd"
+            warnings.warn(f"{self._origin}: {cause}; call it under torch.no_grad()", stacklevel=2)
 
         inputs = [self._input(number, value) for number, value in enumerate(arguments)]
         if out is None:
             outputs = results = [aligned_empty(buffer.shape, buffer.dtype) for buffer in signature.results]
-            if on_tensors:
-                results = [*map(sys.modules["torch"].from_numpy, outputs)]
+            if tensors:
+                results = [*map(as_tensor, outputs)]
         else:
             results = list(out) if isinstance(out, tuple | list) else [out]
             outputs = self._outputs(results, inputs)
         for output, buffer in zip(outputs, signature.results, strict=True):
             if buffer.seed is not None:
                 output[...] = inputs[buffer.seed]
-        for place, array in zip(mine.binding.places, inputs + outputs, strict=True):
-            mine.binding.cells[place] = array.ctypes.data
-        mine.binding.run()
+        binding = self._borrow()
+        try:
+            self._prepare_direct_call(binding, bool(tensors))
+            for place, array in zip(binding.places, inputs + outputs, strict=True):
+                binding.cells[place] = array.ctypes.data
+            binding.run()
+        finally:
+            self._idle.append(binding)
         return results[0] if len(results) == 1 else tuple(results)
+
+    def _borrow(self) -> Binding:
+        with suppress(IndexError):
+            return self._idle.pop()
+        arguments, results = ([None] * len(each) for each in (self._signature.arguments, self._signature.results))
+        workspace = aligned_empty([self._executable.workspace_bytes])
+        workspace.fill(0)
+        return self._executable.bind([*arguments, *self._weights, *results, workspace])
+
+    def _prepare_direct_call(self, binding: Binding, on_tensors: bool) -> None:
+        if kernel := self._kernel():
+            key = (on_tensors, self._warned)
+            if key not in kernel._direct_calls:
+                kernel._direct_calls[key] = direct_call(
+                    self._signature, self._idle, binding.places, *key, self.converting
+                )
+            kernel._call = kernel._direct_calls[key]
 
     def _input(self, number: int, value: Any) -> Array:
         buffer = self._signature.arguments[number]
-        if isinstance(value, int | float) and np.can_cast(type(value), buffer.dtype, "same_kind"):
-            value = buffer.dtype.type(value)
-        array = np.asarray(_as_numpy(value), order="C")
+        takes_number = buffer.is_float or isinstance(value, bool) or (isinstance(value, int) and buffer.element != "i1")
+        if isinstance(value, int | float) and takes_number:
+            try:
+                value = buffer.dtype.type(value)
+            except OverflowError:
+                raise self._error(f"argument {number} must be {buffer.dtype}, which cannot hold {value}") from None
+        array = np.asarray(as_numpy(value), order="C")
         self._check(f"argument {number}", array, buffer)
         return array if array.flags.aligned else array.copy()
 
@@ -88,7 +125,7 @@ class Kernel:
         if len(given) != len(buffers):
             raise self._error(f"out= needs {len(buffers)} buffers, not {len(given)}")
         outputs: list[Array] = []
-        for number, array in enumerate(map(_as_numpy, given)):
+        for number, array in enumerate(map(as_numpy, given)):
             if not isinstance(array, np.ndarray) or not array.flags.carray:
                 raise self._error(f"out[{number}] must be a writable, contiguous array")
             self._check(f"out[{number}]", array, buffers[number])
@@ -102,16 +139,7 @@ class Kernel:
             raise self._error(f"{what} must be {buffer.dtype} {buffer.shape}, not {array.dtype} {array.shape}")
 
     def _error(self, cause: str) -> MlirRLError:
-        return MlirRLError(f"{self.program.origin}: {cause}")
-
-
-class _PerThread(threading.local):
-    """Each calling thread has a workspace of its own."""
-
-    def __init__(self, first: Call) -> None:
-        self.binding: Binding | None = None
-        self.direct: dict[bool, Call] = {}
-        self.latest = first
+        return MlirRLError(f"{self._origin}: {cause}")
 
 
 def _weights_of(program: Program) -> list[Array]:
@@ -124,7 +152,3 @@ def _weights_of(program: Program) -> list[Array]:
             arrays.append(aligned_empty(buffer.shape, buffer.dtype))
             arrays[-1][...] = values[buffer.name]
     return arrays
-
-
-def _as_numpy(value: Any) -> Any:
-    return value.detach().resolve_neg().numpy() if is_tensor(value) else value

@@ -1,5 +1,10 @@
+import gc
+import sys
+import tracemalloc
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
@@ -7,6 +12,7 @@ import torch
 import mlir_rl
 from mlir_rl import MlirRLError, Program
 from mlir_rl.benchmarks import operators
+from mlir_rl.ir.builder import Builder
 from tests.support import arguments_for, assert_close, hazard
 
 PROGRAM = Program.from_text(operators.matmul(24, 20, 48, accumulate=True).source, name="mine")
@@ -26,7 +32,7 @@ def test_arguments_are_untouched_and_calls_repeat(kernel):
 
 
 def test_torch_in_gives_torch_out(kernel):
-    result = kernel(*(torch.tensor(each, requires_grad=True) for each in (A, B, C)))
+    result = kernel(*map(torch.tensor, (A, B, C)))
     assert isinstance(result, torch.Tensor)
     assert_close(result.numpy(), C + A @ B)
 
@@ -76,3 +82,64 @@ def test_python_threads_do_not_share_intermediates():
     with ThreadPoolExecutor(4) as pool:
         for (a, b), got in zip(calls, pool.map(lambda call: kernel(*call), calls), strict=True):
             assert_close(got, a @ b - (a @ b).T)
+
+
+def test_tensors_that_require_gradients_bring_one_warning():
+    kernel, tensors = mlir_rl.compile(PROGRAM), [torch.tensor(each, requires_grad=True) for each in (A, B, C)]
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        with torch.no_grad():
+            kernel(*tensors), kernel(*tensors)
+        assert not caught
+        for _ in range(3):
+            assert_close(kernel(*tensors).numpy(), C + A @ B)
+    assert ["autograd" in str(each.message) for each in caught] == [True]
+
+
+def test_bfloat16_passes_as_arrays_and_as_tensors():
+    build = Builder("bf16")
+    kernel = mlir_rl.compile(Program.from_text(build.text(build.map([build.argument(9)], "arith.mulf %a, %a"))))
+    array, tensor = np.arange(11, 20).astype(ml_dtypes.bfloat16), torch.arange(11, 20, dtype=torch.bfloat16)
+    for _ in range(2):
+        assert kernel(array).dtype == array.dtype
+        np.testing.assert_array_equal(kernel(array, out=np.empty_like(array)), array * array)
+    for _ in range(2):
+        assert torch.equal(kernel(tensor, out=torch.empty_like(tensor)), tensor * tensor)
+        assert torch.equal(kernel(tensor.repeat_interleave(2)[::2]), tensor * tensor)
+
+
+def test_a_call_may_be_interrupted_anywhere_by_another():
+    """A trace function runs between any two lines, as a signal handler may."""
+    program = hazard("shared_producer")
+    kernel, (a, b), others = mlir_rl.compile(program), arguments_for(program), arguments_for(program, 1)
+    interrupted = []
+
+    def interrupt(*_):
+        interrupted.append(kernel(*others))
+        return interrupt
+
+    before = sys.gettrace()
+    sys.settrace(interrupt)
+    try:
+        results = [kernel(a, b), kernel(a, b)]
+    finally:
+        sys.settrace(before)
+    for got in results:
+        assert_close(got, a @ b - (a @ b).T)
+    assert_close(interrupted[-1], others[0] @ others[1] - (others[0] @ others[1]).T)
+
+
+def test_a_dropped_kernel_frees_its_workspace_at_once():
+    build, x = Builder(), np.ones(1 << 20, np.float32)
+    text = build.text(build.map([build.map([build.argument(len(x))], "arith.negf %a")], "arith.negf %a"))
+    kernel = mlir_rl.compile(Program.from_text(text))
+    gc.disable()
+    tracemalloc.start()
+    try:
+        kernel(x), kernel(x)
+        held = tracemalloc.get_traced_memory()[0]
+        del kernel
+        assert held - tracemalloc.get_traced_memory()[0] >= x.nbytes
+    finally:
+        tracemalloc.stop()
+        gc.enable()
