@@ -1,16 +1,22 @@
 """Evaluating an op's expressions for one cell of a register tile."""
 
+import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
+from mlir import ir
+
+from mlir_rl.compiler.arithmetic import convert_float, operate
 from mlir_rl.compiler.cells import Cell, RegisterTile
-from mlir_rl.compiler.emitter import Emitter, Value, type_text
-from mlir_rl.compiler.vector_math import expand
+from mlir_rl.compiler.emitter import Emitter, Value
+from mlir_rl.compiler.extrema import EXTREMA, against_constant, extremum
+from mlir_rl.compiler.lanes import Lanes
 from mlir_rl.ir.expr import Access, Apply, Carried, Constant, Expr, Position, postorder
 
-# A multiply and an add become one FMA only with `contract`. `nsz` spares min and max from ordering -0 and +0.
+# A multiply and an add become one FMA only with `contract`. `maxnumf` and `minnumf` may give either zero.
 _FAST_MATH = {
     **dict.fromkeys(("arith.addf", "arith.subf", "arith.mulf"), "contract"),
-    **dict.fromkeys(("arith.maximumf", "arith.minimumf", "arith.maxnumf", "arith.minnumf"), "nsz"),
+    **dict.fromkeys(("arith.maxnumf", "arith.minnumf"), "nsz"),
 }
 
 
@@ -50,26 +56,37 @@ class Body:
 def apply(emit: Emitter, node: Apply, operands: Sequence[Value]) -> Value:
     width = max(operand.width for operand in operands)
     operands = [emit.broadcast(operand, width) for operand in operands]
-    if expanded := expand(emit, node.name, operands[0]):
-        return expanded
+    if node.name in EXTREMA:
+        return _extremum(node, *(Lanes(emit, operand) for operand in operands)).value
     attributes = dict(node.attributes)
     if node.name in _FAST_MATH:
         attributes["fastmath"] = f"#arith.fastmath<{_FAST_MATH[node.name]}>"
-    name = emit.op(
-        f'"{node.name}"({", ".join(operand.name for operand in operands)}) '
-        f"{{{', '.join(f'{key} = {value}' for key, value in attributes.items())}}} : "
-        f"({', '.join(operand.type for operand in operands)}) -> {type_text(node.type, width)}"
-    )
-    return Value(name, node.type, width)
+    return operate(emit, node.name, operands, node.type, attributes)
+
+
+def _extremum(node: Apply, a: Lanes, b: Lanes) -> Lanes:
+    if node.type not in ("f32", "f64"):
+        wide = _extremum(replace(node, type="f32"), convert_float(a, "f32"), convert_float(b, "f32"))
+        return convert_float(wide, node.type)
+    for x, bound, operand in ((a, b, node.operands[1]), (b, a, node.operands[0])):
+        if isinstance(operand, Constant) and not math.isnan(number := ir.Attribute.parse(operand.attribute).value):
+            return against_constant(node.name, x, bound, number)
+    # An accumulator goes first, where the fewest instructions wait for it.
+    return extremum(node.name, b, a) if isinstance(node.operands[1], Carried) else extremum(node.name, a, b)
+
+
+def combine(emit: Emitter, combiner: Apply, partials: Sequence[Value]) -> Value:
+    """Two partial results as one. They stand in for the combiner's own operands, of which one may be a constant."""
+    return apply(emit, replace(combiner, operands=(Carried(0, combiner.type),) * 2), partials)
 
 
 def fold(emit: Emitter, combiner: Apply, vectors: Sequence[Value]) -> Value:
     """Combine all lanes of all `vectors` into a scalar, pairwise."""
     pending = list(vectors)
     while len(pending) > 1:
-        pending = [*pending[2:], apply(emit, combiner, pending[:2])]
+        pending = [*pending[2:], combine(emit, combiner, pending[:2])]
     total = pending[0]
     while total.width > 1:
         half = total.width // 2
-        total = apply(emit, combiner, [emit.shuffle(total, total, range(start, start + half)) for start in (0, half)])
+        total = combine(emit, combiner, [emit.shuffle(total, total, range(start, start + half)) for start in (0, half)])
     return Value(emit.op(f"vector.extract {total.name}[0] : {total.element} from {total.type}"), total.element)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from mlir_rl.compiler.body import Body, apply, fold
+from mlir_rl.compiler.body import Body, combine, fold
 from mlir_rl.compiler.cells import Cell, RegisterTile, power_of_two_above
 from mlir_rl.compiler.emitter import Emitter, Value
 from mlir_rl.compiler.memory import View
@@ -111,7 +111,7 @@ class Microkernel:
         partials = _split(self.loops.write(levels, place, empty, update), len(cells))
         for starts, own in zip(_split(begin(), len(cells)), partials, strict=True):
             for slot, combiner in enumerate(compute.combiners):
-                totals.append(apply(emit, combiner, [starts[slot], fold(emit, combiner, own[slot :: len(starts)])]))
+                totals.append(combine(emit, combiner, [starts[slot], fold(emit, combiner, own[slot :: len(starts)])]))
         return totals
 
     def _masked(self, cell: Cell, new: Value, old: Value) -> Value:

@@ -7,6 +7,7 @@ from itertools import accumulate
 from mlir import ir
 
 from mlir_rl.compiler.bufferize import bufferize
+from mlir_rl.compiler.expansion import expand_arithmetic
 from mlir_rl.compiler.nests import Function, Target, write_function
 from mlir_rl.compiler.placeholders import Group, create_generic, insert_placeholders
 from mlir_rl.compiler.pointers import pointer_to, widen_booleans
@@ -81,6 +82,7 @@ def apply_schedule(state: State, target: Target) -> Scheduled:
 
 def lower(scheduled: Scheduled) -> ir.Module:
     run_passes(scheduled.kernel, _TO_LOOPS)
+    expand_arithmetic(scheduled.kernel)
     widen_booleans(scheduled.kernel)
     run_passes(scheduled.kernel, "expand-strided-metadata,lower-affine")
     run_passes(scheduled.module, _TO_LLVM)
