@@ -15,7 +15,7 @@ from mlir_rl.ir.program import Program
 from mlir_rl.ir.signature import DTYPES
 
 MAX_LENGTH, MAX_DEPTH, MAX_OPERANDS = 10_000, 100, 64
-_ELEMENTS = ("f16", "f32", "f64", "i8", "i16", "i32", "i64")
+_ELEMENTS = ("bf16", "f16", "f32", "f64", "i8", "i16", "i32", "i64", "ui8", "ui16", "ui32", "ui64")
 _MAX_ELEMENTS = 1 << 56
 
 Dim = int | str
@@ -47,7 +47,7 @@ def from_einsum(expression: str, sizes: Sequence[int] | Mapping[Any, int], dtype
         subscripts = f"{','.join(spelled(child) for child in node.children)}->{spelled(node)}"
         if {dim for child in node.children for dim in child.dims} - set(node.dims):
             return build.product(subscripts, inputs, build.filled(shape))
-        product = [f"arith.mul{build.element[0]} %a, %b"] * (len(inputs) - 1)
+        product = [f"arith.mul{build.suffix} %a, %b"] * (len(inputs) - 1)
         return build.generic(subscripts, inputs, build.empty(shape), product)
 
     def spelled(node: Tree) -> str:

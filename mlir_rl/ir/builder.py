@@ -21,19 +21,29 @@ class Value(NamedTuple):
 
 class Builder:
     def __init__(self, element: str = "f32", kind: str = "tensor", has_weights: bool = False) -> None:
-        """`kind` is `tensor` or `memref`. Without `has_weights`, parameters are arguments."""
-        self.element, self._kind, self._has_weights = element, kind, has_weights
+        """`kind` is `tensor` or `memref`. Without `has_weights`, parameters are arguments.
+
+        An unsigned `element` is the type of the arguments and results, and the ops between them are signless.
+        """
+        self._declared, self.element = element, element.removeprefix("u")
+        self._kind, self._has_weights = kind, has_weights
         self._arguments: list[Value] = []
         self._lines: list[str] = []
 
+    @property
+    def suffix(self) -> str:
+        """The last letter of arith's ops on the element type."""
+        return "f" if "f" in self.element else "i"
+
     def argument(self, *shape: int) -> Value:
-        self._arguments.append(Value(f"%arg{len(self._arguments)}", shape, self.element, self._kind))
-        return self._arguments[-1]
+        self._arguments.append(Value(f"%arg{len(self._arguments)}", shape, self._declared, self._kind))
+        return self._bitcast(self._arguments[-1], self.element)
 
     def parameter(self, *shape: int) -> Value:
         return self.define(shape, "bufferization.alloc_tensor() : $T") if self._has_weights else self.argument(*shape)
 
     def text(self, *results: Value) -> str:
+        results = tuple(self._bitcast(value, self._declared) for value in results)
         arguments = ", ".join(f"{value.name}: {value.type}" for value in self._arguments)
         lines = [*self._lines, f"return {_typed(results)}" if results else "return"]
         body = "".join(f"  {line}\n" for line in lines)
@@ -113,7 +123,7 @@ class Builder:
 
     def product(self, subscripts: str, inputs: Sequence[Value], start: Value) -> Value:
         """The product of `inputs`, summed over the loops that the output lacks, and added to `start`."""
-        suffix, body, term = "f" if self.element.startswith("f") else "i", [], "%a"
+        suffix, body, term = self.suffix, [], "%a"
         for name in letters(len(inputs))[1:]:
             body.append(f"arith.mul{suffix} {term}, %{name}")
             term = f"%t{len(body) - 1}"
@@ -124,10 +134,18 @@ class Builder:
         axes = letters(len(inputs[0].shape))
         return self.generic(f"{','.join([axes] * len(inputs))}->{axes}", inputs, self.empty(inputs[0].shape), body)
 
+    def _bitcast(self, value: Value, element: str) -> Value:
+        if self._declared == self.element:
+            return value
+        type_ = value._replace(element=element).type
+        return self.define(value.shape, f"tensor.bitcast {value.name} : {value.type} to {type_}")._replace(
+            element=element
+        )
+
     def _literal(self, number: float) -> str:
         if number == -math.inf:
             return _NEGATIVE_INFINITY[self.element]
-        return f"{number:.17e}" if self.element.startswith("f") else str(int(number))
+        return f"{number:.17e}" if self.suffix == "f" else str(int(number))
 
     def _writing(self, output: Value, op: str) -> Value:
         if output.kind == "tensor":

@@ -170,7 +170,7 @@ def neutral(combiner: Apply) -> Constant:
     sign = 1 << (bits - 1)
     if element in _INFINITY_BITS:
         infinity = _INFINITY_BITS[element]
-        floats = {"add": "0.0", "mul": "1.0", "maximumf": hex(infinity | sign), "minimumf": hex(infinity)}
+        floats = {"add": "-0.0", "mul": "1.0", "maximumf": hex(infinity | sign), "minimumf": hex(infinity)}
         # maxnumf and minnumf ignore a NaN.
         return Constant(f"{floats.get(kind, hex(sign - 1))} : {element}", element)
     value = {"mul": 1, "and": -1, "minui": -1, "maxsi": -sign, "minsi": sign - 1}.get(kind, 0)

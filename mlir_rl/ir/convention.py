@@ -17,10 +17,16 @@ from mlir_rl.ir.bindings import (
 )
 from mlir_rl.ir.harness import strip_harness
 from mlir_rl.ir.signature import DTYPES, Buffer, Signature
+from mlir_rl.ir.signless import SIGN_CASTS
 
 KERNEL = "kernel"
 WEIGHT_NAME = "weight"
 UNSET_TENSORS = ("tensor.empty", "bufferization.alloc_tensor")
+_VIEWS = (
+    *SIGN_CASTS,
+    *(f"tensor.{name}" for name in ("expand_shape", "collapse_shape", "extract_slice", "cast", "reshape")),
+)
+_READERS = ("tensor.extract", "tensor.pad", "tensor.concat", "tensor.gather", "arith.", "math.")
 
 
 def adopt_convention(function: ir.Operation, origin: str) -> Signature:
@@ -31,7 +37,7 @@ def adopt_convention(function: ir.Operation, origin: str) -> Signature:
     terminator = block.operations[-1].operation
     arguments = list(block.arguments)
     _drop_unread_inits(block)
-    weights = [op.result for op in block.operations if _is_unset(op.operation) and _is_read(op.result)]
+    weights = [op.result for op in block.operations if _is_weight(op.operation)]
     written = [value for value in arguments if isinstance(value.type, ir.MemRefType) and is_written(value)]
     seeds = [_seed_of(value, arguments, returned) for value in returned] + [arguments.index(v) for v in written]
     signature = Signature(
@@ -116,17 +122,19 @@ def _is_unset(op: ir.Operation) -> bool:
     return op.name in UNSET_TENSORS and not len(op.operands)
 
 
+def _is_weight(op: ir.Operation) -> bool:
+    return _is_unset(op) and (_is_read(op.result) or (WEIGHT_NAME in op.attributes and bool(users(op.result))))
+
+
 def _is_read(tensor: ir.Value) -> bool:
     for use in tensor.uses:
         op = use.owner.operation
         if is_linalg(op):
             read = reads_operand(op, use.operand_number)
-        elif op.name in ("tensor.expand_shape", "tensor.collapse_shape", "tensor.extract_slice", "tensor.cast"):
+        elif op.name in _VIEWS:
             read = _is_read(op.result)
         else:
-            read = op.name in ("tensor.extract", "tensor.pad", "tensor.concat") or (
-                op.name == "tensor.insert_slice" and use.operand_number == 0
-            )
+            read = op.name.startswith(_READERS) or (op.name == "tensor.insert_slice" and use.operand_number == 0)
         if read:
             return True
     return False

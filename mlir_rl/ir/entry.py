@@ -5,7 +5,19 @@ from collections import defaultdict
 from mlir import ir
 
 from mlir_rl.errors import ProgramError
-from mlir_rl.ir.bindings import ANY_OP, TAG, body_of, is_linalg, linalg_ops, place, run_passes, run_transform, walk
+from mlir_rl.ir.bindings import (
+    ANY_OP,
+    TAG,
+    body_of,
+    create,
+    is_linalg,
+    linalg_ops,
+    place,
+    run_passes,
+    run_transform,
+    segments,
+    walk,
+)
 from mlir_rl.ir.size import check_inlined
 
 # These ops are no single loop nest: tiling softmax along its axis, for one, changes its result.
@@ -39,7 +51,7 @@ def isolate_entry(module: ir.Module, entry: str | None, origin: str) -> ir.Opera
     _check_static(function, origin)
     _decompose(function, origin)
     if not linalg_ops(function):
-        raise ProgramError(f"{origin}: @{entry} has no linalg op to schedule")
+        _add_copies(function)
     tag_ops(function)
     return function
 
@@ -47,6 +59,28 @@ def isolate_entry(module: ir.Module, entry: str | None, origin: str) -> ir.Opera
 def tag_ops(function: ir.Operation) -> None:
     for number, op in enumerate(linalg_ops(function)):
         op.attributes[TAG] = ir.StringAttr.get(f"operation_{number}", function.context)
+
+
+def _add_copies(function: ir.Operation) -> None:
+    """Every program has an op to schedule. One that only moves data gets a copy into each result."""
+    terminator = body_of(function).operations[-1].operation
+    with ir.InsertionPoint(terminator), terminator.location:
+        for position, value in enumerate(list(terminator.operands)):
+            if isinstance(value.type, ir.RankedTensorType):
+                terminator.operands[position] = _copy(value)
+        if not linalg_ops(function):
+            # It gives only scalars and memrefs, so its op is a copy that nothing reads.
+            zero = ir.Attribute.parse("dense<0.0> : tensor<f32>")
+            _copy(create("arith.constant", result=zero.type, value=zero))
+
+
+def _copy(tensor: ir.Value) -> ir.Value:
+    empty, element = create("tensor.empty", result=tensor.type), tensor.type.element_type
+    op = ir.Operation.create("linalg.copy", [tensor.type], [tensor, empty], segments(1, 1), regions=1)
+    block = op.regions[0].blocks.append(element, element)
+    with ir.InsertionPoint(block):
+        create("linalg.yield", [block.arguments[0]])
+    return op.result
 
 
 def _functions(module: ir.Module) -> dict[str, ir.Operation]:
@@ -59,6 +93,7 @@ def _functions(module: ir.Module) -> dict[str, ir.Operation]:
 
 def _default_entry(functions: dict[str, ir.Operation], origin: str) -> str:
     holders = [name for name, function in functions.items() if linalg_ops(function)]
+    holders = holders or [name for name, function in functions.items() if _takes_or_returns(function)]
     if not holders:
         raise ProgramError(f"{origin}: there is no linalg op to schedule")
     # A function with no arguments and no results is a driver: it fills an input and prints times.

@@ -29,6 +29,7 @@ from mlir_rl.ir.expr import Tensor
 from mlir_rl.ir.graph import read_graph
 from mlir_rl.ir.operation import Operation
 from mlir_rl.ir.signature import Signature
+from mlir_rl.ir.signless import without_signs
 from mlir_rl.ir.size import check_loops
 from mlir_rl.ir.weights import (
     Example,
@@ -55,6 +56,9 @@ class Program:
     """By tag, in program order."""
     signature: Signature
     kernel_code: str = field(repr=False)
+    """The program as `@kernel`, with generic ops and signless integers."""
+    hash: str
+    """Equal for programs that differ only in names, comments, layout on the page, weights or timing harness."""
     escaping: frozenset[Tensor]
     """The results that something other than a schedulable op uses."""
     constants: frozenset[Tensor]
@@ -81,11 +85,6 @@ class Program:
 
     def load_example(self) -> Example | None:
         return load_example(self.weight_source, self.signature, self.origin)
-
-    @cached_property
-    def hash(self) -> str:
-        """Equal for programs that differ only in names, comments, layout on the page, weights or timing harness."""
-        return hashlib.sha256(self.kernel_code.encode()).hexdigest()
 
     @cached_property
     def family(self) -> str:
@@ -125,10 +124,14 @@ def _read(text: str, entry: str | None, name: str, origin: str, weights: Weights
             check_loops(linalg_ops(function), origin)
             signature = adopt_convention(function, origin)
             _drop_names(module, function)
-            operations, escaping, constants = read_graph(function, signature, names, origin)
+            content = str(module)
+            module = without_signs(module, content)
+            kernel = ir.SymbolTable(module.operation)[KERNEL].operation
+            operations, escaping, constants = read_graph(kernel, signature, names, origin)
         except ir.MLIRError as error:
             raise ProgramError(describe(error, origin)) from None
-        return Program(name, origin, code, operations, signature, str(module), escaping, constants, weights)
+        digest = hashlib.sha256(content.encode()).hexdigest()
+        return Program(name, origin, code, operations, signature, str(module), digest, escaping, constants, weights)
 
 
 def _generalize(function: ir.Operation, origin: str) -> None:
