@@ -6,9 +6,10 @@ from pathlib import Path
 from mlir_rl.cli.output import count, print_json, print_table
 from mlir_rl.errors import ProgramError
 from mlir_rl.importers.stablehlo import individual_split, linear_split, parse_and_split_mlir
-from mlir_rl.importers.stablehlo.module import COMPUTE
-from mlir_rl.importers.stablehlo.programs import read_each
+from mlir_rl.importers.stablehlo.module import COMPUTE, MLIRModule
+from mlir_rl.importers.stablehlo.programs import read_stablehlo
 from mlir_rl.importers.stablehlo.splitting import clear_blocks
+from mlir_rl.ir.program import Program
 
 _BLOCKS = "stablehlo"
 
@@ -29,17 +30,16 @@ def execute(options: argparse.Namespace) -> None:
         modules = parse_and_split_mlir(
             options.file, folder / _BLOCKS, linear_split, block_lim=options.limit, separator=options.at
         )
-    computing = [module for module in modules if module.block_type == COMPUTE]
-    origins = [str(folder / _BLOCKS / module.module_file) for module in computing]
-    programs = read_each([module.mlir_string for module in computing], origins)
     clear_blocks(folder)
     facts = [module.metadata | {"benchmark": None} for module in modules]
-    for module, program in zip(computing, programs, strict=True):
-        if isinstance(program, ProgramError):
-            facts[module.id]["no_benchmark_because"] = str(program)
+    for module in (module for module in modules if module.block_type == COMPUTE):
+        try:
+            program = _benchmark(module, str(folder / _BLOCKS / module.module_file))
+        except ProgramError as error:
+            facts[module.id]["no_benchmark_because"] = str(error)
         else:
             program.save(folder / module.module_file)
-            facts[module.id]["benchmark"] = Path(module.module_file).stem
+            facts[module.id]["benchmark"] = program.name
     if options.json:
         print_json({"folder": str(folder), "blocks": facts})
         return
@@ -48,3 +48,11 @@ def execute(options: argparse.Namespace) -> None:
     for cause in filter(None, (each.get("no_benchmark_because") for each in facts)):
         print(f"no benchmark: {cause}")
     print(f"The benchmarks are in {folder}, and the blocks, their metadata and their graph in {folder / _BLOCKS}")
+
+
+def _benchmark(module: MLIRModule, origin: str) -> Program:
+    program = read_stablehlo(module.mlir_string, Path(module.module_file).stem, origin)
+    # Loading gives copies to a program that has no op of its own.
+    if all(operation.operation_name == "linalg.copy" for operation in program.operations.values()):
+        raise ProgramError(f"{origin}: there is no linalg op to schedule")
+    return program

@@ -1,4 +1,5 @@
 import json
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -10,7 +11,6 @@ import pytest
 import mlir_rl
 from mlir_rl import MlirRLError, Program
 from mlir_rl.importers.stablehlo import MLIRParser, individual_split, linear_split, parse_and_split_mlir
-from mlir_rl.importers.stablehlo.programs import read_each
 from tests.support import FORMATS, assert_close, command, random_plan, refusal
 
 ADD = "func.func @main(%x: tensor<4xf32>) -> tensor<4xf32> {\n%y = OP\nreturn %y : tensor<4xf32>\n}"
@@ -19,12 +19,14 @@ ADD = "func.func @main(%x: tensor<4xf32>) -> tensor<4xf32> {\n%y = OP\nreturn %y
 @pytest.fixture(scope="module")
 def cases(tmp_path_factory):
     folder = tmp_path_factory.mktemp("jax")
-    subprocess.run([sys.executable, Path(__file__).with_name("jax_cases.py"), folder], check=True)
+    subprocess.run([sys.executable, Path(__file__).with_name("jax_cases.py"), folder, "networks"], check=True)
+    for name, (text, _, _) in pickle.loads((folder / "networks.pickle").read_bytes()).items():
+        (folder / f"{name}.mlir").write_text(text)
     return folder
 
 
 def arrays(folder, name):
-    return (list(np.load(folder / f"{name}.{side}.npz").values()) for side in ("in", "out"))
+    return pickle.loads((folder / "networks.pickle").read_bytes())[name][1:]
 
 
 def results_of(program, arguments, schedule=None):
@@ -60,9 +62,8 @@ def test_chained_blocks_give_the_whole_answer(cases, tmp_path, options):
     modules = parse_and_split_mlir(cases / "mlp.mlir", tmp_path, **options)
     arguments, wanted = arrays(cases, "mlp")
     values, answers = {f"arg{number}": argument for number, argument in enumerate(arguments)}, {}
-    programs = read_each([module.mlir_string for module in modules], [module.module_file for module in modules])
-    for module, program in zip(modules, programs, strict=True):
-        outputs = results_of(program, [values[name] for name in module.input_values])
+    for module in modules:
+        outputs = results_of(mlir_rl.from_stablehlo(module.mlir_string), [values[name] for name in module.input_values])
         values.update(zip(module.output_values, outputs, strict=True))
         answers |= {place: values[name] for name, places in module.returns.items() for place in places}
     assert len(modules) > 3
@@ -70,12 +71,10 @@ def test_chained_blocks_give_the_whole_answer(cases, tmp_path, options):
         assert_close(answers[place], want)
 
 
-def test_blocks_of_one_op_are_programs_unless_they_compute_nothing(cases, tmp_path):
+def test_blocks_of_one_op_are_programs(cases, tmp_path):
     modules = parse_and_split_mlir(cases / "mlp.mlir", tmp_path, individual_split)
     assert {module.op_count for module in modules} == {1}
-    programs = list(read_each([module.mlir_string for module in modules], [module.module_file for module in modules]))
-    assert sum(isinstance(each, Program) and each.family == "matmul" for each in programs) == 2
-    assert all(isinstance(each, Program) or "no linalg op" in str(each) for each in programs)
+    assert sum(mlir_rl.from_stablehlo(module.mlir_string).family == "matmul" for module in modules) == 2
 
 
 def test_a_sharded_program_becomes_benchmarks_and_metadata(capsys, cases, tmp_path):

@@ -22,7 +22,7 @@ _RESHARDING_CALLS = ("Sharding", "SPMDFullToShardShape", "SPMDShardToFullShape")
 def drop_hints(module: Any) -> None:
     """Where a tensor is placed changes no result."""
     for op in walk(module):
-        if op.name in _HINTS or _custom_call(op) == "Sharding":
+        if op.name in _HINTS or custom_call(op) == "Sharding":
             op.result.replace_all_uses_with(op.operands[0])
             op.erase()
 
@@ -55,9 +55,9 @@ def flatten(functions: dict[str, Any], callees_first: Sequence[str]) -> dict[str
             body = block_of(op if op.name == SHARDED_REGION else functions[callee_of(op) or ""])
             values = {new: resharded(old, new.type) for old, new in zip(op.operands, body.arguments, strict=True)}
             *inner, terminator = ops_of(body)
-            pending += [_copy(each, values, ir.InsertionPoint(op)) for each in inner][::-1]
+            pending += [copy_op(each, values, ir.InsertionPoint(op)) for each in inner][::-1]
             results = [values.get(value, value) for value in terminator.operands]
-        elif _custom_call(op) in _RESHARDING_CALLS:
+        elif custom_call(op) in _RESHARDING_CALLS:
             results = list(op.operands)
         else:
             continue
@@ -69,7 +69,7 @@ def flatten(functions: dict[str, Any], callees_first: Sequence[str]) -> dict[str
     terminator = ops_of(block)[-1]
     returned = list(terminator.operands)
     terminator.erase()
-    _finish(main, [*returned, *sources.values()])
+    set_results(main, [*returned, *sources.values()])
     names = value_names(main)
     return {names[argument]: names[source] for argument, source in sources.items()}
 
@@ -83,8 +83,8 @@ def extract(
     main: Any = ir.Operation.create("func.func", attributes=attributes, regions=1, ip=ir.InsertionPoint(module.body))
     block = main.regions[0].blocks.append(*(value.type for value in inputs))
     values = dict(zip(inputs, block.arguments, strict=True))
-    reached = [_copy(op, values, ir.InsertionPoint(block)) for op in ops]
-    _finish(main, [values[value] for value in outputs])
+    reached = [copy_op(op, values, ir.InsertionPoint(block)) for op in ops]
+    set_results(main, [values[value] for value in outputs])
     copied: set[str | None] = {None}
     for op in reached:
         for name in dict.fromkeys(callee_of(each) for each in walk(op)):
@@ -94,15 +94,15 @@ def extract(
     return str(module), [str(value.type) for value in inputs], [str(value.type) for value in outputs]
 
 
-def _custom_call(op: Any) -> str | None:
+def custom_call(op: Any) -> str | None:
     return op.attributes["call_target_name"].value if "call_target_name" in op.attributes else None
 
 
 def _is_distributed(op: Any) -> bool:
-    return op.name == SHARDED_REGION or is_collective(op) or _custom_call(op) in _RESHARDING_CALLS
+    return op.name == SHARDED_REGION or is_collective(op) or custom_call(op) in _RESHARDING_CALLS
 
 
-def _copy(op: Any, values: dict[Any, Any], where: Any) -> Any:
+def copy_op(op: Any, values: dict[Any, Any], where: Any) -> Any:
     """Clone `op` to read through `values`, and add its results to those."""
     copy = op.clone(where).operation
     if "sdy.sharding" in copy.attributes:  # it names a mesh that stays behind
@@ -114,7 +114,7 @@ def _copy(op: Any, values: dict[Any, Any], where: Any) -> Any:
     return copy
 
 
-def _finish(function: Any, results: Sequence[Any]) -> None:
+def set_results(function: Any, results: Sequence[Any]) -> None:
     block = block_of(function)
     ir.Operation.create("func.return", operands=list(results), ip=ir.InsertionPoint(block))
     type_ = ir.FunctionType.get([each.type for each in block.arguments], [each.type for each in results])

@@ -6,38 +6,25 @@ from typing import Any
 
 from jax.interpreters.mlir import make_ir_context
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import stablehlo
-from jaxlib.mlir.passmanager import PassManager
 
-from mlir_rl.errors import ProgramError
-from mlir_rl.importers.lowered import Lowered, is_lowered
+from mlir_rl.importers.lowered import Lowered
+from mlir_rl.importers.stablehlo.booleans import respelled
+from mlir_rl.importers.stablehlo.lowering.pipeline import lower
 from mlir_rl.importers.stablehlo.outline import Function, callees_first
 from mlir_rl.importers.stablehlo.reading import (
-    SHARDED_REGION,
     block_of,
-    is_collective,
     ops_of,
     outline_of,
     parse,
-    place,
-    refusal,
     value_names,
-    walk,
 )
 from mlir_rl.importers.stablehlo.rewriting import drop_hints, extract, flatten
-
-_TO_LINALG = (
-    "builtin.module(func.func(stablehlo-legalize-composite-to-call,chlo-legalize-to-stablehlo),symbol-dce,"
-    "stablehlo-legalize-to-linalg,canonicalize)"
-)
-
-stablehlo.register_stablehlo_passes()
 
 
 @contextmanager
 def _parsed(origin: str, text: str) -> Iterator[tuple[Any, dict[str, Any]]]:
     with make_ir_context(), ir.Location.unknown():
-        yield parse(text, origin)
+        yield parse(respelled(text, packed=False), origin)
 
 
 def outline(origin: str, text: str) -> dict[str, Function]:
@@ -67,35 +54,8 @@ def extracted(
 
 def lowered(origin: str, text: str) -> Lowered:
     with _parsed(origin, text) as (module, _):
-        drop_hints(module)
-        for op in sorted(walk(module), key=lambda op: not is_collective(op)):
-            if is_collective(op) or op.name == SHARDED_REGION:
-                cause = "needs several devices; mlir-rl split keeps the compute of each"
-                raise ProgramError(f"{place(op.location, origin)}: {op.name} {cause}")
-        for op in ops_of(module.body):
-            if op.name == "sdy.mesh":
-                op.erase()
-        for op in walk(module):
-            for name in {"arg_attrs", "res_attrs", "sdy.sharding"}.intersection(op.attributes):
-                del op.attributes[name]
-        try:
-            PassManager.parse(_TO_LINALG).run(module.operation)
-        except ir.MLIRError as error:
-            raise refusal(error, origin) from None
-        for op in sorted(walk(module), key=lambda op: op.name.startswith("builtin.")):
-            if not is_lowered(op.name):
-                raise ProgramError(f"{place(op.location, origin)}: {op.name} cannot be lowered to linalg")
-        return Lowered(str(module), {})
-
-
-def each_lowered(_: str, __: str, texts: Sequence[str], origins: Sequence[str]) -> list[Lowered | ProgramError]:
-    answers: list[Lowered | ProgramError] = []
-    for text, origin in zip(texts, origins, strict=True):
-        try:
-            answers.append(lowered(origin, text))
-        except ProgramError as error:
-            answers.append(error)
-    return answers
+        lower(module, origin)
+        return Lowered(respelled(str(module), packed=True), {})
 
 
 def _outlines(functions: dict[str, Any]) -> dict[str, Function]:
