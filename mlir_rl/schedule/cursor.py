@@ -71,7 +71,7 @@ class Cursor:
         state, menu = plan.state, self.menu
         while not state.done and len(state.nest.tile) > menu.max_loops:
             state = state.advanced()
-        self.plan, self._stage = Plan(state, plan.schedule), stage if state is plan.state else 0
+        self.plan, self._stage = (plan, stage) if state is plan.state else (Plan(state, plan.schedule), 0)
         self.action = self._decisions = None
         self.answers: list[tuple[Choice, int]] = []
         self._chosen: list[int] = []

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from typing import TYPE_CHECKING
 
 from mlir_rl.errors import ScheduleError
 from mlir_rl.schedule.actions import ACTIONS
+from mlir_rl.schedule.equivalence import equivalent
 from mlir_rl.schedule.state import State
-from mlir_rl.schedule.transformation import Transformation
+from mlir_rl.schedule.transformation import Transformation, require
 
 if TYPE_CHECKING:
     from mlir_rl.ir.program import Program
@@ -92,6 +93,8 @@ class Plan:
 
     state: State
     schedule: Schedule = Schedule()
+    history: tuple[State, ...] = ()
+    """The state before each of the current op's steps, from which another order of them can be tried."""
 
     @classmethod
     def of(cls, program: Program, schedule: Schedule | None = None) -> Plan:
@@ -107,7 +110,7 @@ class Plan:
             raise ScheduleError(f"{state.program.origin}: cannot schedule {tag}: {self._absence(tag)}")
         while state.nest.tag != tag:
             state = state.advanced()
-        return Plan(state, self.schedule)
+        return self if state is self.state else Plan(state, self.schedule)
 
     def then(self, transformation: Transformation) -> Plan:
         state = self.state
@@ -120,25 +123,41 @@ class Plan:
             canonical = transformation.canonical(state)
             if canonical is None:
                 return self
-            if refusal := canonical.refusal(state):
-                raise ScheduleError(refusal)
-            after = canonical.apply(state)
+            after = _applied(state, canonical)
         except ScheduleError as error:
             raise ScheduleError(f"{state.program.origin}: {tag}: {transformation}: {error}") from None
-        changed = after.nests is not state.nests
-        return Plan(after, self._recorded(tag, canonical) if changed else self.schedule)
+        if after.nests is state.nests:
+            return Plan(after, self.schedule)
+        return self._reordered(canonical, after) or self._recorded(canonical, after)
 
-    def _recorded(self, tag: str, new: Transformation) -> Schedule:
-        steps = self.schedule.steps
-        start = len(steps)
-        group = new.commutes_within
-        while group and start and steps[start - 1][0] == tag and steps[start - 1][1].commutes_within == group:
-            start -= 1
-        run = [old for _, old in steps[start:] if not (new.overrides_itself and old.name == new.name)]
+    def _recorded(self, step: Transformation, after: State) -> Plan:
+        tag = self.state.nest.tag
+        history = (*self.history, self.state) if not after.done and after.nest.tag == tag else ()
+        return Plan(after, Schedule((*self.schedule.steps, (tag, step))), history)
+
+    def _reordered(self, new: Transformation, after: State) -> Plan | None:
+        """With `new` sorted in among its like; None if it goes last anyway, or if the order matters here."""
+        steps, count = self.schedule.steps, 0
+        while new.commutes_within and count < len(self.history):
+            if steps[-1 - count][1].commutes_within != new.commutes_within:
+                break
+            count += 1
+        played = [step for _, step in steps[len(steps) - count :]]
+        run = [old for old in played if not (new.overrides_itself and old.name == new.name)]
         run += [] if new.cancels(self.state) else [new]
         # Later ops first: fusing one can bring its own producer within reach.
-        run = sorted(run, key=lambda step: (step.name, [-int(n) for n in re.findall("[0-9]+", str(step))]))
-        return Schedule(steps[:start] + tuple((tag, step) for step in run))
+        run.sort(key=lambda step: (step.name, [-int(n) for n in re.findall("[0-9]+", str(step))]))
+        if not played or run == [*played, new]:
+            return None
+        plan = Plan(self.history[-count], Schedule(steps[:-count]), self.history[:-count])
+        try:
+            for step in run:
+                if step.canonical(plan.state) != step:
+                    return None
+                plan = plan._recorded(step, _applied(plan.state, step))
+        except ScheduleError:
+            return None
+        return replace(plan, state=after) if equivalent(plan.state, after) else None
 
     def _absence(self, tag: str) -> str:
         operations = self.state.program.operations
@@ -147,3 +166,8 @@ class Plan:
         if tag not in operations:
             return f"there is no such op; the last is {next(reversed(list(operations)))}"
         return operations[tag].obstacle or "it was fused away, or nothing uses its result"
+
+
+def _applied(state: State, canonical: Transformation) -> State:
+    require(canonical.refusal(state))
+    return canonical.apply(state)

@@ -58,7 +58,7 @@ class Transformation(ABC):
 
     name: ClassVar[str]
     commutes_within: ClassVar[str | None] = None
-    """Neighbours with the same value here give the same nest in either order, so the canonical text sorts them."""
+    """The canonical text sorts neighbours with the same value here, wherever that leads to the same nests."""
     overrides_itself: ClassVar[bool] = False
     """Whether, of two among such neighbours, only the later counts."""
     sizes_registers: ClassVar[bool] = False
