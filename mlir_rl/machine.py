@@ -4,13 +4,11 @@ import os
 import platform
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
 
+from mlir_rl import cpus
 from mlir_rl.errors import MlirRLError
 
 ISA_VARIABLE = "MLIR_RL_ISA"
-_TYPICAL_CACHES = {1: 32 << 10, 2: 1 << 20, 3: 16 << 20}
-_MODEL_FIELDS = ("model name", "model", "stepping", "CPU implementer", "CPU part")
 
 
 @dataclass(frozen=True)
@@ -29,8 +27,12 @@ class Machine:
 
 @cache
 def host() -> Machine:
-    info = _cpuinfo()
-    flags = info.get("flags", "").split()
+    """The kind of core that this process times on."""
+    return machine_of(usable_cores()[0])
+
+
+def machine_of(cpu: int) -> Machine:
+    kind, flags = cpus.kind_of(cpu), cpus.cpuinfo(cpu).get("flags", "").split()
     if avx2_only() and "avx2" not in flags:
         raise MlirRLError("MLIR_RL_ISA is avx2, and this CPU does not have it")
     if "avx512f" in flags and not avx2_only():
@@ -39,9 +41,8 @@ def host() -> Machine:
         vector_bytes, registers = 32, 16
     else:
         vector_bytes, registers = 16, 32 if platform.machine() in ("aarch64", "arm64") else 16
-    name = " ".join(info[field] for field in _MODEL_FIELDS if field in info) or platform.machine()
-    caches = _TYPICAL_CACHES | _cache_sizes()
-    return Machine(name, vector_bytes, registers, (caches[1], caches[2], caches[3]))
+    name = (kind.model or platform.machine()) + ("" if kind.performance else ", efficiency core")
+    return Machine(name, vector_bytes, registers, kind.caches)
 
 
 @cache
@@ -54,21 +55,13 @@ def avx2_only() -> bool:
 
 
 def usable_cores() -> list[int]:
-    if hasattr(os, "sched_getaffinity"):
-        return sorted(os.sched_getaffinity(0))
-    return list(range(os.cpu_count() or 1))
+    """One CPU for each physical core that this process may run on, and only of the fastest kind among those."""
+    allowed = sorted(cpus.allowed_cpus(), reverse=True)
+    fastest = max(map(cpus.kind_of, allowed))
+    return sorted({cpus.core_of(cpu): cpu for cpu in allowed if cpus.kind_of(cpu) == fastest}.values())
 
 
-def _cpuinfo() -> dict[str, str]:
-    path = Path("/proc/cpuinfo")
-    first_core = path.read_text().split("\n\n")[0] if path.exists() else ""
-    pairs = (line.partition(":") for line in first_core.splitlines())
-    return {key.strip(): value.strip() for key, _, value in pairs}
-
-
-def _cache_sizes() -> dict[int, int]:
-    return {
-        int((size.parent / "level").read_text()): int(size.read_text().strip().removesuffix("K")) << 10
-        for size in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
-        if (size.parent / "type").read_text().strip() != "Instruction"
-    }
+def core_count() -> int:
+    """How many of the usable cores can be busy at once, within the cgroup's quota."""
+    cores, quota = len(usable_cores()), cpus.quota()
+    return min(cores, quota.cores) if quota else cores

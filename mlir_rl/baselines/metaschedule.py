@@ -13,7 +13,7 @@ from tvm.s_tir import meta_schedule
 
 from mlir_rl.baselines.contender import Case, Runner
 from mlir_rl.baselines.problem import Problem
-from mlir_rl.machine import usable_cores
+from mlir_rl.machine import core_count
 
 _TRIALS_A_ROUND = 64
 
@@ -23,7 +23,7 @@ def prepare(case: Case) -> dict[str, Runner]:
     mcpu = tvm.target.codegen.llvm_get_system_cpu()
     target = tvm.target.Target({"kind": "llvm", "mcpu": mcpu, "num-cores": case.threads})
     import_module("tvm.s_tir.tensor_intrin")  # the tuner's own slow import, which should not count as tuning time
-    builder = meta_schedule.builder.LocalBuilder(max_workers=len(usable_cores()), f_build=_build)
+    builder = meta_schedule.builder.LocalBuilder(max_workers=core_count(), f_build=_build)
     deadline = time.monotonic() + case.tuning_seconds
 
     def stop_when_late(*_: object) -> None:
@@ -45,7 +45,7 @@ def prepare(case: Case) -> dict[str, Runner]:
                 builder=builder,
                 database=database,
                 measure_callbacks=[*meta_schedule.MeasureCallback.create("default"), stopper],
-                num_tuning_cores=len(usable_cores()),
+                num_tuning_cores=core_count(),
                 seed=1,
             )
         except (RuntimeError, TimeoutError):  # ours comes back through C++ as a RuntimeError

@@ -2,7 +2,7 @@
 
 from mlir_rl.benchmarks import operators
 from mlir_rl.cli.output import print_json
-from mlir_rl.machine import host, usable_cores
+from mlir_rl.machine import core_count, host
 from mlir_rl.measure.meter import Meter
 from mlir_rl.tuning.noise import TOLERABLE, measure_noise
 from mlir_rl.tuning.peak import measure_peak
@@ -15,7 +15,7 @@ _ELEMENTS_BEYOND_CACHES = 1 << 25
 
 
 def describe(as_json: bool) -> None:
-    machine, cores = host(), len(usable_cores())
+    machine, cores = host(), core_count()
     with Meter(cache=False, workers=1) as meter:
         near, far = (measure_peak(operators.add(size).program, 1, meter) for size in (64, _ELEMENTS_BEYOND_CACHES))
         noise = measure_noise(meter)

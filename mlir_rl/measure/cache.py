@@ -3,7 +3,6 @@
 import importlib.metadata
 import os
 import sqlite3
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -14,12 +13,12 @@ import platformdirs
 
 from mlir_rl.compiler.pipeline import PIPELINE_VERSION
 from mlir_rl.errors import MlirRLError
+from mlir_rl.locks import locked
+from mlir_rl.measure.database import Database, journal_mode
 from mlir_rl.measure.job import Measurement
-from mlir_rl.measure.leases import locked
 
 FORMAT_VERSION = 1
 FILE_NAME = "measurements.sqlite"
-_BUSY_SECONDS = 60
 _SCHEMA = f"""
 BEGIN IMMEDIATE;
 CREATE TABLE programs (hash TEXT PRIMARY KEY, code TEXT NOT NULL);
@@ -70,22 +69,20 @@ def format_of(database: sqlite3.Connection, path: Path) -> int:
 class Cache:
     def __init__(self, folder: Path) -> None:
         self.path = folder / FILE_NAME
-        self._lock = threading.Lock()
+        self._database = Database(self.path)
         with self._explained():
             folder.mkdir(parents=True, exist_ok=True)
-            self._database = sqlite3.connect(self.path, _BUSY_SECONDS, check_same_thread=False)
-            # Switching to a write-ahead log does not wait for other processes, so they take turns.
-            with locked(folder / f"{FILE_NAME}.lock"):
-                version = format_of(self._database, self.path)
-                self._database.execute("PRAGMA journal_mode = WAL")
-                if not version:
-                    self._database.executescript(_SCHEMA)
-            self._database.execute("PRAGMA synchronous = NORMAL")
+        # Changing the journal mode does not wait for other processes, so they take turns.
+        with self.database() as database, locked(folder / f"{FILE_NAME}.lock"):
+            version = format_of(database, self.path)
+            database.execute(f"PRAGMA journal_mode = {journal_mode(folder)}")
+            if not version:
+                database.executescript(_SCHEMA)
 
     def get(self, key: Key) -> Measurement | None:
         query = f"SELECT status, time_ns, detail FROM measurements WHERE {_SAME_KEY}"
-        with self._explained():
-            row = self._database.execute(query, key).fetchone()
+        with self.database() as database:
+            row = database.execute(query, key).fetchone()
         return row and Measurement(row[0], row[1], row[2], cached=True)
 
     def fastest(self, key: Key, count: int, cut_off: bool = False) -> list[tuple[str, int]]:
@@ -126,8 +123,8 @@ class Cache:
     @contextmanager
     def database(self) -> Iterator[sqlite3.Connection]:
         """For one transaction."""
-        with self._explained(), self._database:
-            yield self._database
+        with self._explained(), self._database.transaction() as database:
+            yield database
 
     def close(self) -> None:
         with self._explained():
@@ -136,7 +133,6 @@ class Cache:
     @contextmanager
     def _explained(self) -> Iterator[None]:
         try:
-            with self._lock:
-                yield
+            yield
         except (sqlite3.Error, OSError) as error:
             raise MlirRLError(f"{self.path}: {error}; set MLIR_RL_CACHE_DIR to use another cache") from None

@@ -14,7 +14,7 @@ import ray
 from ray._private import ray_constants
 
 from mlir_rl.errors import MlirRLError
-from mlir_rl.machine import usable_cores
+from mlir_rl.machine import core_count
 from mlir_rl.process import environment, keeping_sigterm
 
 _OBJECT_STORE_BYTES = 200 << 20
@@ -58,7 +58,7 @@ def _start() -> None:
     with on_this_machine_alone():
         ray.init(
             "local",
-            num_cpus=len(usable_cores()),
+            num_cpus=core_count(),
             num_gpus=0,
             object_store_memory=_OBJECT_STORE_BYTES,
             include_dashboard=False,

@@ -1,29 +1,22 @@
 """Leasing cores across processes, so that no two workers on a machine run on the same one."""
 
-import fcntl
 import os
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import psutil
 
+from mlir_rl import cpus
+from mlir_rl.locks import locked
 from mlir_rl.machine import usable_cores
 
 _POLL_SECONDS = 0.002
-
-
-@contextmanager
-def locked(path: Path, wait: bool = True) -> Iterator[None]:
-    """Hold a lock that the kernel drops if this process dies. Raises `BlockingIOError` rather than not wait."""
-    descriptor = os.open(path, os.O_RDONLY | os.O_CREAT | os.O_NOFOLLOW, 0o644)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-        yield
-    finally:
-        os.close(descriptor)
+_SHARED_MEMORY = Path("/dev/shm")
+_CAN_PIN = hasattr(os, "sched_setaffinity")
+_PLACING_VARIABLES = ("OMP_PROC_BIND", "OMP_PLACES", "OMP_THREAD_LIMIT", "OMP_DYNAMIC", "GOMP_CPU_AFFINITY")
 
 
 @contextmanager
@@ -31,49 +24,76 @@ def leased(cores: Sequence[int], count: int) -> Iterator[int]:
     """Wait for `count` of `cores`, and keep this process's threads on them. Gives how many there are to have."""
     with _held(cores, count) as taken:
         pin(taken)
-        yield len(taken)
+        try:
+            yield len(taken)
+        finally:
+            pin(cores)  # so that Linux wakes this process on an idle core
 
 
 @contextmanager
-def own_core() -> Iterator[None]:
+def own_core(count: int = 1) -> Iterator[None]:
     """Let this thread work beside the workers, on a core that none of them is timing on."""
-    cores = usable_cores()
+    before = current_cores()
     place = getattr(os, "sched_setaffinity", lambda *_: None)
-    with _held(cores, 1) as taken:
+    with _held(usable_cores(), count) as taken:
         place(0, taken)
         try:
             yield
         finally:
-            place(0, cores)
+            place(0, before)
+
+
+def current_cores() -> set[int]:
+    """Those that this thread is kept on."""
+    return os.sched_getaffinity(0) if _CAN_PIN else cpus.allowed_cpus()
+
+
+def pin(cores: Collection[int], pid: int | None = None) -> None:
+    if _CAN_PIN:
+        with suppress(psutil.NoSuchProcess):
+            for thread in psutil.Process(pid).threads():
+                with suppress(ProcessLookupError):
+                    os.sched_setaffinity(thread.id, cores)
+
+
+def child_environment() -> dict[str, str]:
+    """For a process that times. Leases place its threads, and the user's OpenMP settings would undo that."""
+    kept = {name: value for name, value in os.environ.items() if name not in _PLACING_VARIABLES}
+    return kept | {"KMP_AFFINITY": "disabled"}
 
 
 @contextmanager
 def _held(cores: Sequence[int], count: int) -> Iterator[list[int]]:
-    # Not the cache folder: runs with different caches share cores, and machines that share a cache do not.
-    folder = Path(tempfile.gettempdir()) / f"mlir-rl-cores-{os.getuid()}"
+    # Runs with different caches or temporary folders share cores, and machines that share such a folder do not.
+    parent = _SHARED_MEMORY if os.access(_SHARED_MEMORY, os.W_OK) else Path(tempfile.gettempdir())
+    folder = parent / f"mlir-rl-cores-{os.getuid()}"
     folder.mkdir(mode=0o700, exist_ok=True)
+    count = min(count, len(cores))
     with ExitStack() as held:
-        taken: list[int] = []
-        # One process gathers at a time. Otherwise two could each hold half of what both need.
-        with locked(folder / "queue"):
-            while len(taken) < min(count, len(cores)):
-                if (core := _take_free(folder, [core for core in cores if core not in taken], held)) is None:
-                    time.sleep(_POLL_SECONDS)
-                else:
-                    taken.append(core)
-        yield taken
+        if (quota := cpus.quota()) and quota.cores < len(cores):
+            count, name = min(count, quota.cores), f"cgroup-{quota.cgroup}"
+            shares = {number: folder / f"{name}-{number}" for number in range(quota.cores)}
+            _gather(shares, count, folder / f"{name}-queue", held)
+        locks = {cpu: folder / str(cpus.core_of(cpu)) for cpu in _idlest_first(cores)}
+        yield _gather(locks, count, folder / "queue", held)
 
 
-def pin(cores: Sequence[int]) -> None:
-    if hasattr(os, "sched_setaffinity"):
-        for thread in psutil.Process().threads():
-            with suppress(ProcessLookupError):
-                os.sched_setaffinity(thread.id, cores)
+def _idlest_first(cores: Sequence[int]) -> list[int]:
+    """Another container's leases are out of sight, but Linux sees its load, and has placed this process by it."""
+    current = psutil.Process().cpu_num() if _CAN_PIN else 0
+    load = dict(enumerate(psutil.cpu_percent(percpu=True)))
+    return sorted(cores, key=lambda cpu: (cpu != current, round(load.get(cpu, 0), -1), cpu < current, cpu))
 
 
-def _take_free(folder: Path, cores: Sequence[int], held: ExitStack) -> int | None:
-    for core in cores:
-        with suppress(BlockingIOError):
-            held.enter_context(locked(folder / str(core), wait=False))
-            return core
-    return None
+def _gather(locks: Mapping[int, Path], count: int, queue: Path, held: ExitStack) -> list[int]:
+    """Wait for `count` of `locks`. One process gathers at a time, or two could each hold half of what both need."""
+    taken: list[int] = []
+    with locked(queue):
+        while True:
+            for number in (number for number in locks if number not in taken):
+                with suppress(BlockingIOError):
+                    held.enter_context(locked(locks[number], wait=False))
+                    taken.append(number)
+                if len(taken) == count:
+                    return taken
+            time.sleep(_POLL_SECONDS)

@@ -17,29 +17,30 @@ import psutil
 
 from mlir_rl.errors import MlirRLError
 from mlir_rl.limits import Limits, variable
-from mlir_rl.machine import Machine, host, usable_cores
+from mlir_rl.machine import Machine, core_count, machine_of, usable_cores
 from mlir_rl.measure import launch
-from mlir_rl.measure.job import Job, Measurement
+from mlir_rl.measure.job import Job, Measurement, WorkerError
+from mlir_rl.measure.leases import child_environment, pin
 from mlir_rl.measure.references import ReferenceStore
 
 WORKER_COMMAND = (sys.executable, "-P", launch.__file__, "mlir_rl.measure.worker")
+_MOST_KILLED_STARTS = 5
 _MAX_IDLE_BYTES = 900 << 20
 """LLVM's JIT never gives all its memory back."""
 _ENVIRONMENT = {
     "OPENBLAS_NUM_THREADS": "1",
-    "KMP_AFFINITY": "disabled",  # leases place the threads
     "KMP_BLOCKTIME": "5",  # milliseconds for which a thread spins on a core that may no longer be ours
 }
 
 
 class _NeverStartedError(Exception):
-    pass
+    """The worker died before it took the job."""
 
 
 class _Process:
     """Started with `subprocess`: vector environments run in daemons, which may not use `multiprocessing`."""
 
-    def __init__(self, command: Sequence[str], setup: object) -> None:
+    def __init__(self, command: Sequence[str], setup: object, cores: Sequence[int]) -> None:
         ours, theirs = socket.socketpair()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         with theirs:
@@ -49,9 +50,10 @@ class _Process:
                 stdout=self._log,
                 stderr=self._log,
                 pass_fds=[theirs.fileno()],
-                env={**os.environ, **_ENVIRONMENT, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+                env={**child_environment(), **_ENVIRONMENT, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
                 start_new_session=True,  # Ctrl-C is for the parent to handle
             )
+        pin(cores, self._popen.pid)  # it inherits the mask of this thread, which may be narrower
         self._connection = Connection(ours.detach())
         with suppress(OSError):  # `run` reports a worker that is dead already
             self._connection.send(setup)
@@ -61,7 +63,7 @@ class _Process:
             self._connection.send(job)
             self._connection.recv()
         except (EOFError, OSError):
-            raise _NeverStartedError(self._last_words()) from None
+            raise _NeverStartedError(self._last_words() or self._ending()) from None
         try:
             return self._connection.recv()
         except (EOFError, OSError):
@@ -94,8 +96,11 @@ class _Process:
             )
         if "bad_alloc" in words or "out of memory" in words:
             return Measurement("out_of_memory", detail=f"{job.origin}: it ran out of memory")
-        cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"
-        return Measurement("crash", detail=f"{job.origin}: the worker died ({cause}) {words}".strip())
+        return Measurement("crash", detail=f"{job.origin}: the worker died ({self._ending()}) {words}".strip())
+
+    def _ending(self) -> str | None:
+        code = self._popen.wait()
+        return signal.strsignal(-code) if code < 0 else f"exit status {code}"
 
     def _last_words(self) -> str:
         self._popen.wait()
@@ -109,7 +114,8 @@ class LocalPool:
     def __init__(
         self, workers: int | None, store: ReferenceStore, limits: Limits, command: Sequence[str] = WORKER_COMMAND
     ) -> None:
-        self.workers = workers or len(usable_cores())
+        self._cores, self.workers = usable_cores(), workers or core_count()
+        self._machine = machine_of(self._cores[0])
         self._command, self._setup = command, (store, limits)
         self._queue: SimpleQueue[tuple[Job, Future[Measurement]] | None] = SimpleQueue()
         self._lock = threading.Lock()
@@ -119,12 +125,12 @@ class LocalPool:
         self._closed = False
 
     def machines(self) -> list[Machine]:
-        return [host()]
+        return [self._machine]
 
     def warm_up(self, jobs: int) -> None:
         for slot in range(min(jobs, self.workers)):
             with self._lock:
-                self._staff(slot + 1)
+                self._add_thread(slot + 1)
             self._process(slot)
 
     def submit(self, job: Job) -> Future[Measurement]:
@@ -135,7 +141,7 @@ class LocalPool:
                 return future
             self._queue.put((job, future))
             self._unfinished += 1
-            self._staff(self._unfinished)
+            self._add_thread(self._unfinished)
         return future
 
     def close(self) -> None:
@@ -153,7 +159,7 @@ class LocalPool:
             if thread is not threading.current_thread():
                 thread.join()
 
-    def _staff(self, jobs: int) -> None:
+    def _add_thread(self, jobs: int) -> None:
         if len(self._threads) < min(self.workers, jobs):
             self._threads.append(threading.Thread(target=self._serve, args=(len(self._threads),), daemon=True))
             self._threads[-1].start()
@@ -177,15 +183,20 @@ class LocalPool:
             self._processes.pop(slot).close()
 
     def _run(self, slot: int, job: Job) -> Measurement:
-        """A worker that died idle, or that something else killed, is no fault of the job, which gets a second try."""
-        with suppress(_NeverStartedError):
-            measurement = (process := self._process(slot)).run(job)
-            if measurement.status != "crash" or not process.was_killed:
+        """A worker that died idle, or that something else killed, is no fault of the job, which is tried again."""
+        failed_starts = kills = 0
+        while True:
+            process = self._process(slot)
+            try:
+                measurement = process.run(job)
+            except _NeverStartedError as error:
+                failed_starts += 1
+                if failed_starts >= (_MOST_KILLED_STARTS if process.was_killed else 2):
+                    raise WorkerError(f"a measurement worker cannot start: {error}") from None
+                continue
+            kills += 1
+            if measurement.status != "crash" or not process.was_killed or kills == 2:
                 return measurement
-        try:
-            return self._process(slot).run(job)
-        except _NeverStartedError as error:
-            raise MlirRLError(f"a measurement worker cannot start: {error}") from None
 
     def _process(self, slot: int) -> _Process:
         with self._lock:
@@ -194,5 +205,5 @@ class LocalPool:
             if self._closed:
                 raise MlirRLError("the pool is closed")
             if slot not in self._processes:
-                self._processes[slot] = _Process(self._command, self._setup)
+                self._processes[slot] = _Process(self._command, self._setup, self._cores)
             return self._processes[slot]

@@ -109,7 +109,7 @@ def in_turns(sides: Sequence[tuple[Callable[[], Run], Run]], seconds: float, pat
     Each side comes with its first run, and sits out once another turn would take its runs past `seconds`.
     """
     turns: list[list[int]] = [[] for _ in sides]
-    speedups = []
+    speedups: list[float] = []
     for _ in range(_TURNS):
         playing = [not times or sum(times) + min(times) <= seconds * 1e9 for times in turns]
         if len(speedups) == 1 and not any(playing):  # a spread needs a second turn, of the faster side at least

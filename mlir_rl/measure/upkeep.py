@@ -2,6 +2,7 @@
 
 import shutil
 import sqlite3
+import tempfile
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -11,6 +12,7 @@ from mlir_rl.errors import MlirRLError
 from mlir_rl.files import replacing
 from mlir_rl.machine import host
 from mlir_rl.measure.cache import FILE_NAME, Cache, format_of, toolchain
+from mlir_rl.measure.database import BUSY_SECONDS
 from mlir_rl.measure.job import FINAL
 from mlir_rl.measure.references import FOLDER_NAME
 from mlir_rl.measure.session import ROOT
@@ -94,12 +96,11 @@ def prune(cache: Cache, other_machines: bool, keep: int | None) -> int:
 
 @contextmanager
 def _read_only(path: Path) -> Iterator[sqlite3.Connection]:
-    """Checked as a whole first, so that nothing is taken from a damaged one."""
+    """A private copy, so that the source's users need not wait. Nothing is taken from a damaged one."""
     if not path.is_file():
         raise MlirRLError(f"{path}: there is no such file")
     try:
-        with closing(sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True)) as database:
-            database.execute("BEGIN")
+        with tempfile.TemporaryDirectory() as folder, closing(sqlite3.connect(_copy(path, Path(folder)))) as database:
             if not format_of(database, path):
                 raise MlirRLError(f"{path}: it is empty, or no mlir-rl cache")
             if database.execute("PRAGMA quick_check").fetchone() != ("ok",) or database.execute(_UNSOUND).fetchone()[0]:
@@ -107,3 +108,22 @@ def _read_only(path: Path) -> Iterator[sqlite3.Connection]:
             yield database
     except sqlite3.Error as error:
         raise MlirRLError(f"{path}: {error}") from None
+
+
+def _copy(path: Path, folder: Path) -> Path:
+    copy = folder / FILE_NAME
+    with closing(sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", BUSY_SECONDS, uri=True)) as source:
+        try:
+            source.execute("PRAGMA schema_version")
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode == sqlite3.SQLITE_BUSY:
+                raise
+        else:
+            with closing(sqlite3.connect(copy)) as target:
+                source.backup(target)
+            return copy
+    # SQLite must write beside a database to read its write-ahead log, or to undo what a killed process left.
+    for suffix in ("", "-wal", "-journal"):
+        if (part := Path(f"{path.resolve()}{suffix}")).exists():
+            shutil.copyfile(part, f"{copy}{suffix}")
+    return copy

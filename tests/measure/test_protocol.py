@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mlir_rl.compiler.buffers import Recipe
+from mlir_rl.locks import locked
 from mlir_rl.measure.checking import mismatch
-from mlir_rl.measure.leases import locked
 from mlir_rl.measure.references import Reference, ReferenceStore
 from mlir_rl.measure.timing import Effort, Run, Stopwatch, fastest
 
