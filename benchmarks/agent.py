@@ -26,6 +26,7 @@ from mlir_rl.benchmarks.benchmark import Benchmark
 from mlir_rl.benchmarks.kernel_list import kernel_list
 from mlir_rl.cli.output import print_table
 from mlir_rl.env.actions import default_menu
+from mlir_rl.evaluation.standing import CAP, standing
 from mlir_rl.evaluation.subjects import Subject, Trial, of_checkpoint, of_method
 from mlir_rl.machine import host
 from mlir_rl.measure.meter import Meter
@@ -96,30 +97,32 @@ def compare(
                 schedules[name] = str(contestant(benchmark))
                 seconds[name] = time.monotonic() - start
                 with Meter() as meter:
-                    if len(timed := meter.fastest(program, 1, _ALL)) >= _LEAST_TO_RANK:
+                    if len(timed := meter.fastest(program, 1, _ALL, cut_off=True)) >= _LEAST_TO_RANK:
                         correlations[name] = rank_correlations(agent, benchmark, timed)
-    case = case_of(benchmark, mlir_rl.compile(program, next(iter(schedules.values()))), 1)
+    case = case_of(benchmark, "", 1)
     for name, contender in contenders.items():
         contender.prepare(replace(case, schedule=schedules.get(name, "")))
-    times = least_in_turns({name: partial(each.time, TURN_SECONDS) for name, each in contenders.items()}, ROUNDS)
+    times = least_in_turns({name: partial(each.time, TURN_SECONDS) for name, each in contenders.items()}, ROUNDS, 1)
     ratios = {name: min(times["PyTorch"].values()) / min(times[name].values()) for name in entered}
     facts = {"name": benchmark.name, "family": program.family, "schedules": schedules, "seconds": seconds}
-    return facts | {"ratios": ratios, "correlations": correlations}
+    return facts | {"times_ns": times, "ratios": ratios, "correlations": correlations}
 
 
 def summarize(kernels: list[dict[str, Any]]) -> None:
     names = list(kernels[0]["ratios"])
     rows = [(each["name"], *(f"{each['ratios'][name]:.2f}" for name in names)) for each in kernels]
     for title, family in GROUPS.items():
-        if members := [each["ratios"] for each in kernels if family in each["family"]]:
-            means = (statistics.geometric_mean(each[name] for each in members) for name in names)
-            rows.append((f"geometric mean, {title}", *(f"{mean:.2f}" for mean in means)))
+        timed = [each["times_ns"] for each in kernels if family in each["family"]]
+        pairs = ([(min(times[name].values()), times["PyTorch"].values()) for times in timed] for name in names)
+        if found := list(filter(None, map(standing, pairs))):
+            rows.append((f"geometric mean (cap {CAP:g}), {title}", *(f"{each.mean:.2f}" for each in found)))
+            rows.append((f"worst, {title}", *(f"{each.worst:.2f}" for each in found)))
     seconds = [[each["seconds"][name] for each in kernels] for name in names]
     rows.append(("median seconds", *(f"{statistics.median(each):.2f}" for each in seconds)))
     rows.append(("most seconds", *(f"{max(each):.2f}" for each in seconds)))
     for model in ("cost model", "rough estimate"):
-        found = ([each["correlations"][n][model] for each in kernels if n in each["correlations"]] for n in names)
-        rows.append((f"mean rank correlation, {model}", *(f"{statistics.fmean(f):.2f}" if f else "" for f in found)))
+        ranks = ([each["correlations"][n][model] for each in kernels if n in each["correlations"]] for n in names)
+        rows.append((f"mean rank correlation, {model}", *(f"{statistics.fmean(f):.2f}" if f else "" for f in ranks)))
     print_table(("PyTorch's time over ours", *names), rows)
 
 

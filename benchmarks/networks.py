@@ -14,14 +14,15 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch._inductor import config as inductor
 
 import mlir_rl
 from benchmarks.torch_networks import NETWORKS
 from mlir_rl.benchmarks.primitives import EINSUM_TREES, einsum_tree
 from mlir_rl.cli.output import print_table
+from mlir_rl.evaluation.standing import CAP, standing
 from mlir_rl.importers.einsum import Tree, parse_einsum
-from mlir_rl.machine import usable_cores
-from mlir_rl.measure.leases import pin
+from mlir_rl.measure.leases import own_core
 from mlir_rl.units import duration
 
 ROUNDS, CALLS = 12, 3
@@ -67,13 +68,11 @@ def compare(case: Case, budget: float) -> tuple[float, ...]:
     calls, expected = [partial(function, *case.inputs) for function in functions], case.eager(*case.inputs)
     for call in calls:
         torch.testing.assert_close(call(), expected, rtol=1e-3, atol=1e-4 * float(expected.abs().max()))
-    times, cores = [math.inf] * len(calls), usable_cores()
-    pin(cores[:1])
+    times = [math.inf] * len(calls)
     for _ in range(ROUNDS):
-        times = [
-            min(least, *timeit.repeat(call, repeat=CALLS, number=1)) for least, call in zip(times, calls, strict=True)
-        ]
-    pin(cores)
+        with own_core():
+            turns = [min(timeit.repeat(call, repeat=CALLS, number=1)) for call in calls]
+        times = list(map(min, times, turns))
     return tuple(times)
 
 
@@ -85,17 +84,21 @@ def main() -> None:
     # PyTorch allocates on each call, and should not pay for fresh pages each time.
     for parameter, value in ((M_MMAP_MAX, 0), (M_TRIM_THRESHOLD, 2**31 - 1)):
         ctypes.CDLL(None).mallopt(parameter, value)
-    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+    inductor.compile_threads = 1
+    inductor.freezing = True  # it then folds and packs the weights, as we do
     torch.set_num_threads(1)
     torch.set_grad_enabled(False)
-    rows = []
+    rows, timed = [], []
     for name, make in cases():
         if re.search(options.only, name):
             torch.manual_seed(0)
             ours, *theirs = compare(make(), options.budget)
-            rows.append((name, duration(ours * 1e9), *(f"{each / ours:.2f}" for each in theirs)))
+            rows.append((name, duration(ours * 1e9), *(f"{each / ours:.2f}" for each in (min(theirs), *theirs))))
+            timed.append((ours, theirs))
             print(*rows[-1], file=sys.stderr)
-    print_table(("program", "our time", "eager / ours", "torch.compile / ours"), rows)
+    print_table(("program", "our time", "fastest peer / ours", "eager / ours", "torch.compile / ours"), rows)
+    if found := standing(timed):
+        print(f"\nAgainst the fastest peer: geometric mean {found.mean:.2f} (cap {CAP:g}), worst {found.worst:.2f}")
 
 
 if __name__ == "__main__":

@@ -1,11 +1,12 @@
 """The table and the chart of `benchmarks.peers`."""
 
-import statistics
 from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
 
+from mlir_rl.evaluation.standing import CAP, Standing, standing
+from mlir_rl.search.methods import GUIDED
 from mlir_rl.units import duration
 
 OURS = "mlir-rl"
@@ -20,21 +21,36 @@ def ratio(kernel: Kernel, peer: str) -> float | None:
     return min(times[peer].values()) / times[OURS][OURS] if peer in times else None
 
 
+def against(kernels: list[Kernel], peers: list[str]) -> Standing | None:
+    """Beside the fastest of `peers` on each kernel."""
+    timed = (kernel["times_ns"] for kernel in kernels)
+    return standing((times[OURS][OURS], [ns for p in peers for ns in times.get(p, {}).values()]) for times in timed)
+
+
 def write_report(report: dict[str, Any], folder: Path) -> str:
     kernels = report["kernels"]
     peers = [peer for peer in PEERS if any(peer in (*kernel["times_ns"], *kernel["missing"]) for kernel in kernels)]
-    rows = [["Kernel", "Our time", *peers], ["---"] * (2 + len(peers))]
+    rows = [["Kernel", "Our time", "Fastest peer", *peers], ["---"] * (3 + len(peers))]
     for kernel in kernels:
-        rows.append([kernel["name"], duration(kernel["times_ns"][OURS][OURS]), *(_cell(kernel, p) for p in peers)])
+        cells = (_fastest(kernel, peers), *(_cell(kernel, peer) for peer in peers))
+        rows.append([kernel["name"], duration(kernel["times_ns"][OURS][OURS]), *cells])
     for title, family in GROUPS.items():
         members = [kernel for kernel in kernels if family in kernel["family"]]
-        ratios = ([each for kernel in members if (each := ratio(kernel, peer))] for peer in peers)
-        means = (f"**{statistics.geometric_mean(each):.2f}**" if each else "" for each in ratios)
-        rows.append([f"**Geometric mean, {title}**", "", *means])
+        found = [against(members, peers), *(against(members, [peer]) for peer in peers)]
+        rows.append([f"**Mean, {title}**", "", *(f"**{each.mean:.2f}**" if each else "" for each in found)])
+        rows.append([f"Worst, {title}", "", *(f"{each.worst:.2f}" if each else "" for each in found)])
     text = "".join(f"| {' | '.join(row)} |\n" for row in rows)
+    text += f"\nEach ratio is the peer's time over ours. Means are geometric, and cap each ratio at {CAP:g}.\n"
+    if (method := report.get("method", GUIDED)) != GUIDED:
+        text += f"These come from {method} search, which is not the default method, and so are no headline figures.\n"
     (folder / "peers.md").write_text(text)
     _chart(report, peers).savefig(folder / "peers.png", dpi=110)
     return text
+
+
+def _fastest(kernel: Kernel, peers: list[str]) -> str:
+    ratios = [(each, peer) for peer in peers if (each := ratio(kernel, peer))]
+    return "{:.2f} ({})".format(*min(ratios)) if ratios else ""
 
 
 def _cell(kernel: Kernel, peer: str) -> str:

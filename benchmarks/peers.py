@@ -21,9 +21,9 @@ from benchmarks.peer_report import OURS, write_report
 from mlir_rl.baselines import benchdnn
 from mlir_rl.baselines.contender import TURN_SECONDS, Case, Contender, ContenderError, Turn, least_in_turns
 from mlir_rl.baselines.problem import Problem, recognize
+from mlir_rl.baselines.pytorch import expected
 from mlir_rl.benchmarks.benchmark import Benchmark
 from mlir_rl.benchmarks.kernel_list import AGAINST_TVM, kernel_list
-from mlir_rl.compiler.kernel import Kernel
 from mlir_rl.ir.bindings import fresh_context, parse, run_passes
 from mlir_rl.machine import host
 from mlir_rl.search.methods import GUIDED, METHODS
@@ -49,18 +49,18 @@ def generalized(code: str) -> str:
         return str(module)
 
 
-def case_of(benchmark: Benchmark, kernel: Kernel, threads: int) -> Case:
+def case_of(benchmark: Benchmark, schedule: str, threads: int) -> Case:
     program, random = benchmark.program, np.random.default_rng(0)
     inputs = [random.standard_normal(each.shape).astype(each.dtype) for each in program.signature.arguments]
     # Chains of ops are no single library call. Their names say what PyTorch should do.
     problem = recognize(program) or Problem(re.split("_[0-9]", benchmark.name)[0])
-    return Case(str(benchmark.source), problem, inputs, kernel(*inputs), threads, str(kernel.schedule))
+    return Case(str(benchmark.source), problem, inputs, expected(problem, inputs), threads, schedule)
 
 
 def compare(benchmark: Benchmark, contenders: dict[str, Contender], options: argparse.Namespace) -> dict[str, Any]:
     program, threads = benchmark.program, options.threads
     result = mlir_rl.optimize(program, options.budget, threads, method=options.method, progress=False)
-    case = case_of(benchmark, result.kernel, threads)
+    case = case_of(benchmark, str(result.schedule), threads)
     turns: dict[str, Turn] = {}
     missing = {}
     for name, contender in contenders.items():
@@ -70,13 +70,15 @@ def compare(benchmark: Benchmark, contenders: dict[str, Contender], options: arg
                 contender.prepare(replace(case, code=code, tuning_seconds=options.budget * options.tvm_factor))
                 turns[name] = partial(contender.time, TURN_SECONDS)
         except ContenderError as error:
+            if name == OURS:
+                raise SystemExit(f"{benchmark.name}: our kernel fails under {case.schedule}: {error}") from None
             missing[name] = str(error)
     if not options.benchdnn:
         missing["oneDNN"] = benchdnn.HOW_TO_GET
     elif derived := benchdnn.derive_benchdnn_problem(program):
         turns["oneDNN"] = partial(onednn_turn, options.benchdnn, *derived, threads)
 
-    times = least_in_turns(turns, ROUNDS)
+    times = least_in_turns(turns, ROUNDS, threads)
     facts = {"name": benchmark.name, "family": program.family, "flops": program.flops, "schedule": case.schedule}
     return facts | {"tried": result.measurements, "times_ns": times, "missing": missing}
 
@@ -94,7 +96,8 @@ def main() -> None:
     options = parser.parse_args()
     options.out.mkdir(parents=True, exist_ok=True)
     absent = {name for name, package in OPTIONAL.items() if not importlib.util.find_spec(package)}
-    report = {"machine": host().key, "threads": options.threads, "budget": options.budget, "kernels": []}
+    report = {"machine": host().key, "threads": options.threads, "budget": options.budget}
+    report |= {"method": options.method, "kernels": []}
     with ExitStack() as stack:
         os.environ["MLIR_RL_CACHE_DIR"] = stack.enter_context(tempfile.TemporaryDirectory())
         contenders = {

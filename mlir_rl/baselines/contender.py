@@ -4,7 +4,6 @@ A system is a module with `prepare(case)`, which gives a `Runner` for each way i
 """
 
 import math
-import os
 import signal
 import socket
 import subprocess
@@ -21,10 +20,11 @@ from numpy.typing import NDArray
 
 from mlir_rl.baselines.problem import Problem
 from mlir_rl.machine import usable_cores
-from mlir_rl.measure.leases import pin
+from mlir_rl.measure.leases import child_environment, current_cores, own_core, pin
 
 TURN_SECONDS = 0.03
 _BATCH_SECONDS = 2e-4
+_TOLERANCES = {"f16": (4e-3, 1e-3), "bf16": (3e-2, 1e-2)}
 _ENVIRONMENT = {
     # A system that allocates its result on each call should not pay for fresh pages each time.
     "MALLOC_MMAP_MAX_": "0",
@@ -68,16 +68,18 @@ class Contender:
                 [sys.executable, "-c", f"from {__name__} import serve; serve()", module, str(theirs.fileno())],
                 stdout=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
-                env={**os.environ, **_ENVIRONMENT, **counts},
+                env={**child_environment(), **_ENVIRONMENT, **counts},
             )
         self._connection = Connection(ours.detach())
 
     def prepare(self, case: Case) -> None:
         """Compile or tune, and check the answer."""
+        pin(usable_cores(), self._process.pid)
         self._ask(case)
 
     def time(self, seconds: float) -> dict[str, float]:
-        """The least nanoseconds a call, for each of the system's runners."""
+        """The least nanoseconds a call, for each of the system's runners, on the cores of the calling thread."""
+        pin(current_cores(), self._process.pid)
         return self._ask(seconds)
 
     def close(self) -> None:
@@ -101,26 +103,25 @@ class Contender:
 Turn = Callable[[], dict[str, float]]
 
 
-def least_in_turns(turns: Mapping[str, Turn], rounds: int) -> dict[str, dict[str, float]]:
-    """Many short turns, so that a noisy second hurts every contender alike."""
+def least_in_turns(turns: Mapping[str, Turn], rounds: int, threads: int) -> dict[str, dict[str, float]]:
+    """Many short turns on the same cores, so that a noisy second hurts every contender alike."""
     times: dict[str, dict[str, float]] = {name: {} for name in turns}
     for _ in range(rounds):
-        for name, turn in turns.items():
-            for label, time_ns in turn().items():
-                times[name][label] = min(time_ns, times[name].get(label, math.inf))
+        with own_core(threads):
+            for name, turn in turns.items():
+                for label, time_ns in turn().items():
+                    times[name][label] = min(time_ns, times[name].get(label, math.inf))
     return times
 
 
 def serve() -> None:
-    system, connection, cores = import_module(sys.argv[1]), Connection(int(sys.argv[2])), usable_cores()
+    system, connection = import_module(sys.argv[1]), Connection(int(sys.argv[2]))
     runners: dict[str, Runner] = {}
     while True:
         request = connection.recv()
         try:
             if isinstance(request, Case):
-                pin(cores)
-                runners = _checked(system.prepare(request), request.expected)
-                pin(cores[: request.threads])
+                runners = _checked(system.prepare(request), request)
                 connection.send(None)
             else:
                 connection.send({name: _least_ns(runner.call, request) for name, runner in runners.items()})
@@ -128,9 +129,11 @@ def serve() -> None:
             connection.send(ContenderError(f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"))
 
 
-def _checked(runners: dict[str, Runner], expected: NDArray[Any]) -> dict[str, Runner]:
+def _checked(runners: dict[str, Runner], case: Case) -> dict[str, Runner]:
+    relative, absolute = _TOLERANCES.get(case.problem.element, (1e-3, 1e-4))
     for runner in runners.values():
-        np.testing.assert_allclose(runner.fetch(runner.call()), expected, 1e-3, 1e-4 * np.abs(expected).max())
+        got = runner.fetch(runner.call())
+        np.testing.assert_allclose(got, case.expected, relative, absolute * np.abs(case.expected).max())
     return runners
 
 

@@ -1,9 +1,11 @@
 """PyTorch, eager and compiled. Activations come and go in our layouts; weights are laid out its way beforehand."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
@@ -25,20 +27,35 @@ _PLAIN: dict[str, Callable[..., Tensor]] = {
 def prepare(case: Case) -> dict[str, Runner]:
     torch.set_num_threads(case.threads)
     torch.set_grad_enabled(False)
-    problem, tensors = case.problem, [torch.tensor(each) for each in case.inputs]
-    function = _function(problem)
-    if problem.layout == "nhwc":
-        tensors[0] = tensors[0].permute(0, 3, 1, 2)
-    if problem.kind.endswith("conv"):
-        tensors[1] = _weights(problem, tensors[1])
+    problem = case.problem
+    function, tensors = _function(problem), _laid_out(problem, [*map(as_tensor, case.inputs)])
     runners = {"eager": function}
     if case.compiled:
         torch.compiler.reset()
         runners["torch.compile"] = torch.compile(function, dynamic=False)
-    return {
-        name: Runner(partial(each, *tensors), _channels_last if problem.layout == "nhwc" else Tensor.numpy)
-        for name, each in runners.items()
-    }
+    return {name: Runner(partial(each, *tensors), partial(_fetched, problem)) for name, each in runners.items()}
+
+
+def expected(problem: Problem, inputs: Sequence[NDArray[Any]]) -> NDArray[Any]:
+    """The answer that every contender must give, our kernel too. Floats are computed in f64."""
+    tensors = [each.double() if each.is_floating_point() else each for each in map(as_tensor, inputs)]
+    return _fetched(problem, _function(problem)(*_laid_out(problem, tensors)))
+
+
+def as_tensor(array: NDArray[Any]) -> Tensor:
+    return torch.tensor(array.astype("float32")).bfloat16() if array.dtype.name == "bfloat16" else torch.tensor(array)
+
+
+def as_array(tensor: Tensor) -> NDArray[Any]:
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
+
+
+def _laid_out(problem: Problem, tensors: list[Tensor]) -> list[Tensor]:
+    if problem.layout == "nhwc":
+        tensors[0] = tensors[0].permute(0, 3, 1, 2)
+    if problem.kind.endswith("conv"):
+        tensors[1] = _weights(problem, tensors[1])
+    return tensors
 
 
 def _function(problem: Problem) -> Callable[..., Tensor]:
@@ -61,5 +78,5 @@ def _weights(problem: Problem, weights: Tensor) -> Tensor:
     return weights.contiguous(memory_format=torch.channels_last)
 
 
-def _channels_last(result: Tensor) -> object:
-    return result.permute(0, 2, 3, 1).numpy()
+def _fetched(problem: Problem, result: Tensor) -> NDArray[Any]:
+    return as_array(result.permute(0, 2, 3, 1) if problem.layout == "nhwc" else result)

@@ -8,7 +8,7 @@ import numpy as np
 
 from mlir_rl.baselines.contender import TURN_SECONDS, Case, Contender, ContenderError, least_in_turns
 from mlir_rl.baselines.problem import recognize
-from mlir_rl.compiler.kernel import Kernel
+from mlir_rl.baselines.pytorch import expected
 from mlir_rl.evaluation.record import Calls
 from mlir_rl.schedule.schedule import Plan
 
@@ -21,17 +21,18 @@ class PyTorchPeer:
         self._contenders: dict[str, Contender] = {}
 
     def calls(self, plan: Plan) -> Calls | None:
-        """`plan` must have been checked, since it runs in this process too."""
         program, random = plan.state.program, np.random.default_rng(0)
         problem, arguments = recognize(program), program.signature.arguments
-        if not problem or program.signature.weights or len(program.signature.results) != 1:
+        if not problem or program.signature.weights or not all(each.is_float for each in arguments):
+            return None
+        if tuple(each.shape for each in arguments[: len(problem.inputs)]) != problem.inputs:
             return None
         operands = [random.standard_normal(each.shape).astype(each.dtype) for each in arguments[: len(problem.inputs)]]
         # PyTorch starts its result afresh, so one that we add to starts as the neutral value.
         neutral = -math.inf if problem.kind == "max_pool" else 0
         inputs = [*operands, *(np.full(each.shape, neutral, each.dtype) for each in arguments[len(operands) :])]
-        expected = Kernel(plan, self._threads)(*inputs)
-        case = Case(program.code, problem, inputs, expected, self._threads, str(plan.schedule), compiled=False)
+        answer = expected(problem, operands)
+        case = Case(program.code, problem, inputs, answer, self._threads, str(plan.schedule), compiled=False)
         self._contenders = self._contenders or {
             name: Contender(f"mlir_rl.baselines.{name}", self._threads) for name in ("ours", "pytorch")
         }
@@ -40,7 +41,7 @@ class PyTorchPeer:
             ours.prepare(case)
             pytorch.prepare(replace(case, inputs=operands))
             turns = {"ours": lambda: ours.time(TURN_SECONDS), "pytorch": lambda: pytorch.time(TURN_SECONDS)}
-            rounds = [least_in_turns(turns, 1) for _ in range(_ROUNDS)]
+            rounds = [least_in_turns(turns, 1, self._threads) for _ in range(_ROUNDS)]
         except ContenderError as error:
             warnings.warn(f"{program.origin}: it has no time beside PyTorch's: {error}", stacklevel=2)
             self.close()
