@@ -1,9 +1,12 @@
 """Reinforcement learning for scheduling MLIR linalg programs. Importing this registers the environments."""
 
+import os
+import sys
+from contextlib import nullcontext
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from mlir_rl import registry
+from mlir_rl import process
 from mlir_rl.errors import MlirRLError
 
 if TYPE_CHECKING:
@@ -51,4 +54,9 @@ def __dir__() -> list[str]:
     return __all__
 
 
-registry.register()
+# The command's script imports this before any of its own code can take care of Ctrl-C.
+_is_command = os.path.basename(sys.argv[0] if sys.argv else "") == "mlir-rl"
+with process.exit_on_interrupt() if _is_command else nullcontext(), process.uninterrupted():
+    from mlir_rl import registry
+
+    registry.register()

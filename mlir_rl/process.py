@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -27,8 +28,17 @@ def sigterm_interrupts() -> Iterator[None]:
 
 
 @contextmanager
+def exit_on_interrupt() -> Iterator[None]:
+    """With a shell's status for the signal, and no traceback."""
+    try:
+        yield
+    except KeyboardInterrupt as interrupt:
+        sys.exit(128 + (signal.SIGTERM if isinstance(interrupt, Terminated) else signal.SIGINT))
+
+
+@contextmanager
 def uninterrupted() -> Iterator[None]:
-    """A signal to stop takes effect after the block."""
+    """A signal to stop takes effect after the block. Native modules crash, or lose it, if one comes as they load."""
     pending: list[int] = []
     try:
         with _handled([each for each in _STOPS if callable(signal.getsignal(each))], lambda n, _: pending.append(n)):

@@ -1,10 +1,11 @@
 """A policy and a cost model together, as search and `optimize` use them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -21,6 +22,8 @@ from mlir_rl.schedule.cursor import Cursor
 from mlir_rl.schedule.schedule import Plan
 from mlir_rl.schedule.state import State
 from mlir_rl.schedule.transformation import Menu
+
+_Value = TypeVar("_Value")
 
 
 @dataclass(frozen=True)
@@ -67,10 +70,10 @@ class Agent:
         return self.cost_model.cycles(state, self.machine, threads)
 
     def likeliest(self, root: Plan, threads: int) -> Plan:
-        return self._walked(root, threads, 1, None)[0]
+        return _outside_modes(lambda: self._walked(root, threads, 1, None))[0]
 
     def samples(self, root: Plan, threads: int, count: int, seed: int) -> list[Plan]:
-        return self._walked(root, threads, count, torch.Generator().manual_seed(seed))
+        return _outside_modes(lambda: self._walked(root, threads, count, torch.Generator().manual_seed(seed)))
 
     def _walked(self, root: Plan, threads: int, count: int, random: torch.Generator | None) -> list[Plan]:
         menu = self.menu.on(threads)
@@ -82,7 +85,13 @@ class Agent:
 def load_agent(policy: AnyPath, menu: Menu | None = None) -> Agent:
     """It must have the spaces of `menu`, or else of the default id."""
     path = checkpoint.locate(policy)
-    return Agent.restored(path, checkpoint.load(path), menu or default_menu())
+    return _outside_modes(lambda: Agent.restored(path, checkpoint.load(path), menu or default_menu()))
+
+
+def _outside_modes(call: Callable[[], _Value]) -> _Value:
+    """Fake tensors, autocast, inference mode and the default device belong to a thread, so a new one has none."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(call).result()
 
 
 @contextmanager

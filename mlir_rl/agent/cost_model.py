@@ -44,6 +44,7 @@ class CostModel(nn.Module):
         self.last = nn.Linear(_HIDDEN, 2)
         nn.init.zeros_(self.last.weight)
         nn.init.zeros_(self.last.bias)
+        self.float()  # as the rows are, whatever the caller's default type
         self._arrays = [each.detach().numpy() for each in self.parameters()]  # views, which follow training
 
     def forward(self, rows: Tensor) -> Tensor:

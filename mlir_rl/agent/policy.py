@@ -29,7 +29,7 @@ class _Pointer(nn.Module):
         owners, places = legal.nonzero(as_tuple=True)
         gain, shift = self.context(context).index_select(0, owners).chunk(2, -1)
         scores = self.score(self.row(rows[owners, places]) * (1 + gain) + shift).squeeze(-1)
-        return torch.full(legal.shape, _ILLEGAL_LOGIT).index_put((owners, places), scores)
+        return scores.new_full(legal.shape, _ILLEGAL_LOGIT).index_put((owners, places), scores)
 
 
 class Policy(nn.Module):
@@ -53,6 +53,7 @@ class Policy(nn.Module):
         self.loop = _Pointer(nn.Linear(hidden + shapes["loops"][1], hidden), hidden)
         self.operand = _Pointer(nn.Linear(hidden + shapes["operands"][1], hidden), hidden)
         self.value = _mlp(hidden, hidden, 1)
+        self.float()  # as the observations are, whatever the caller's default type
 
     def forward(self, observation: Mapping[str, Tensor], mask: Tensor) -> tuple[Tensor, Tensor]:
         raw_loops, raw_operands, raw_sizes = observation["loops"], observation["operands"], observation["sizes"]
@@ -67,7 +68,7 @@ class Policy(nn.Module):
         ]
         context = self.context(torch.cat(summaries, -1))
         # Neighbouring sizes have nearly the same features, so each also says which it is.
-        identities = torch.eye(raw_sizes.shape[1]).expand(len(mask), -1, -1)
+        identities = torch.eye(raw_sizes.shape[1], dtype=raw_sizes.dtype).expand(len(mask), -1, -1)
         legal = torch.split(mask, self._kinds, -1)
         logits = [
             self.transformation(context).masked_fill(~legal[0], _ILLEGAL_LOGIT),

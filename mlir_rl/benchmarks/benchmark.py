@@ -17,12 +17,14 @@ class SuppliedTime:
 @dataclass(frozen=True, eq=False)
 class Benchmark:
     name: str
-    source: str | Path | Callable[[], Program]
-    """MLIR text, the file that holds it, or a function that makes the program."""
+    source: str | Path | Program | Callable[[], Program]
+    """MLIR text, the file that holds it, the program, or a function that makes it."""
     supplied: SuppliedTime | None = None
 
     @cached_property
     def program(self) -> Program:
+        if isinstance(self.source, Program):
+            return self.source
         if callable(self.source):
             return self.source()
         if isinstance(self.source, Path):

@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from mlir_rl.benchmarks.splits import SPLITS, Splits
 from mlir_rl.benchmarks.times_file import read_times
 from mlir_rl.errors import MlirRLError
 from mlir_rl.files import AnyPath
+from mlir_rl.ir.program import Program
 
 SUITES: dict[str, Callable[[], Splits]] = {
     "operators": cache(operator_suite),
@@ -29,7 +30,7 @@ SUITES: dict[str, Callable[[], Splits]] = {
 def select(
     suite: str = "operators",
     split: str = "train",
-    files: Sequence[AnyPath] | AnyPath | None = None,
+    files: Sequence[AnyPath | Program] | AnyPath | Program | None = None,
     benchmarks_folder_path: AnyPath | None = None,
     json_file: AnyPath | None = None,
     eval_json_file: AnyPath | None = None,
@@ -40,7 +41,7 @@ def select(
     if files is not None:
         if benchmarks_folder_path or json_file or eval_json_file:
             raise MlirRLError("give either files, or benchmarks_folder_path and its JSON files, not both")
-        return from_files([files] if isinstance(files, str | os.PathLike) else files)
+        return from_files([files] if isinstance(files, str | bytes) or not isinstance(files, Iterable) else files)
     listing = eval_json_file if split == "eval" and eval_json_file else json_file
     if listing:
         return from_json(Path(benchmarks_folder_path or Path(listing).parent), Path(listing))
@@ -51,15 +52,37 @@ def select(
     return list(SUITES[suite]()[split])
 
 
-def from_files(files: Sequence[AnyPath]) -> list[Benchmark]:
-    paths = list(dict.fromkeys(map(Path, files)))
-    if not paths:
+def from_files(files: Iterable[AnyPath | Program]) -> list[Benchmark]:
+    """Programs that share a name, as those from one importer do, are numbered from the second on."""
+    sources = list(dict.fromkeys(map(_source, files)))
+    if not sources:
         raise MlirRLError("files is empty: name at least one .mlir file")
-    for name, count in Counter(path.stem for path in paths).most_common(1):
-        if count > 1:
+    paths = [source for source in sources if isinstance(source, Path)]
+    counts = Counter(path.stem for path in paths)
+    for name, times in counts.most_common(1):
+        if times > 1:
             clashing = " and ".join(str(path) for path in paths if path.stem == name)
             raise MlirRLError(f"{clashing} would both be the benchmark {name!r}: rename one")
-    return [Benchmark(path.stem, _existing(path)) for path in paths]
+    benchmarks = []
+    for source in sources:
+        if isinstance(source, Path):
+            benchmarks.append(Benchmark(source.stem, _existing(source)))
+            continue
+        name = source.name
+        while name in counts:
+            counts[source.name] += 1
+            name = f"{source.name}_{counts[source.name]}"
+        counts[name] = 1
+        benchmarks.append(Benchmark(name, source))
+    return benchmarks
+
+
+def _source(file: object) -> Path | Program:
+    if isinstance(file, Program):
+        return file
+    if not isinstance(file, str | os.PathLike):
+        raise MlirRLError(f"files takes paths and Programs, not a {type(file).__name__}")
+    return Path(file)
 
 
 def from_folder(folder: Path) -> list[Benchmark]:

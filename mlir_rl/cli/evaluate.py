@@ -19,6 +19,7 @@ from mlir_rl.errors import MlirRLError
 from mlir_rl.evaluation.standing import CAP
 from mlir_rl.ir.program import Program
 from mlir_rl.measure.meter import measurer_for
+from mlir_rl.process import uninterrupted
 from mlir_rl.units import between, duration, times
 
 if TYPE_CHECKING:
@@ -48,8 +49,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(options: argparse.Namespace) -> None:
     # These import torch, which the other commands should not wait for.
-    from mlir_rl.evaluation.evaluate import Protocol, evaluate
-    from mlir_rl.evaluation.subjects import find_subject
+    with uninterrupted():
+        from mlir_rl.evaluation.evaluate import Protocol, evaluate
+        from mlir_rl.evaluation.subjects import find_subject
 
     subject = find_subject(options.subject, options.policy)
     if subject.names and options.measurements:

@@ -1,43 +1,27 @@
-"""The `mlir-rl` command."""
+"""The `mlir-rl` command. It imports nothing slow until Ctrl-C is taken care of."""
 
-import argparse
 import sys
 import warnings
 from collections.abc import Sequence
 
-from mlir_rl.cli import cache, evaluate, import_, inspect, optimize, record, report, run, split
-from mlir_rl.cli.output import exit_on_bad_input
-
-_COMMANDS = {
-    "inspect": inspect,
-    "run": run,
-    "optimize": optimize,
-    "record": record,
-    "import": import_,
-    "split": split,
-    "evaluate": evaluate,
-    "report": report,
-    "cache": cache,
-}
+from mlir_rl.process import exit_on_interrupt, uninterrupted
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else list(arguments)
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     if arguments[:1] == ["train"]:
-        from mlir_rl.cli import train  # imports torch, which no other command should wait for
-
         sys.argv = [f"{sys.argv[0]} train", *arguments[1:]]
-        train.main()
+        train()
         return
-    parser = argparse.ArgumentParser(prog="mlir-rl", description="Schedule MLIR linalg programs for the CPU.")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, module in _COMMANDS.items():
-        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
-        module.add_arguments(command)
-        command.add_argument("--json", action="store_true", help="print the result as JSON")
-        command.set_defaults(execute=module.execute)
-    commands.add_parser("train", help="Train a policy. Takes Hydra's arguments, such as seed=1.")
-    options = parser.parse_args(arguments)
-    with exit_on_bad_input():
-        options.execute(options)
+    with exit_on_interrupt():
+        with uninterrupted():
+            from mlir_rl.cli.commands import run_command
+        run_command(arguments)
+
+
+def train() -> None:
+    with exit_on_interrupt():
+        with uninterrupted():
+            from mlir_rl.cli.train import main  # imports torch, which no other command should wait for
+        main()

@@ -3,7 +3,6 @@
 import argparse
 import json
 import os
-import signal
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -16,7 +15,7 @@ from rich.text import Text
 from mlir_rl.errors import MlirRLError, ScheduleError
 from mlir_rl.measure.job import MachineGoneError, WorkerError
 from mlir_rl.measure.meter import MEASURES
-from mlir_rl.process import Terminated, sigterm_interrupts
+from mlir_rl.process import exit_on_interrupt, sigterm_interrupts
 from mlir_rl.schedule.transformation import parse_number
 from mlir_rl.units import between
 
@@ -32,7 +31,7 @@ class FailedRunError(MlirRLError):
 @contextmanager
 def exit_on_bad_input() -> Iterator[None]:
     try:
-        with sigterm_interrupts():
+        with exit_on_interrupt(), sigterm_interrupts():
             yield
         sys.stdout.flush()
     except BrokenPipeError:  # as under `| head`; Python would try to flush again on its way out
@@ -44,8 +43,6 @@ def exit_on_bad_input() -> Iterator[None]:
     except OSError as error:  # a full disk, say, under a library that writes for us
         print(f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error}", file=sys.stderr)
         sys.exit(FAILED)
-    except KeyboardInterrupt as interrupt:
-        sys.exit(128 + (signal.SIGTERM if isinstance(interrupt, Terminated) else signal.SIGINT))
 
 
 def add_program_arguments(parser: argparse.ArgumentParser, optional: bool = False) -> None:

@@ -10,6 +10,7 @@ from mlir_rl.benchmarks.sources import select
 from mlir_rl.cli.output import print_json
 from mlir_rl.errors import MlirRLError
 from mlir_rl.files import make_folder, read_text
+from mlir_rl.process import uninterrupted
 
 _OVERRIDES = Path(".hydra/overrides.yaml")
 _NO_SETTING = ("seed=", "resume=")
@@ -22,11 +23,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(options: argparse.Namespace) -> None:
     # These import torch, which the other commands should not wait for.
-    from mlir_rl.agent import checkpoint
-    from mlir_rl.evaluation import record, subjects
-    from mlir_rl.evaluation.evaluate import Protocol, evaluate
-    from mlir_rl.evaluation.report import write_report
-    from mlir_rl.evaluation.tables import Run
+    with uninterrupted():
+        from mlir_rl.agent import checkpoint
+        from mlir_rl.evaluation import record, subjects
+        from mlir_rl.evaluation.evaluate import Protocol, evaluate
+        from mlir_rl.evaluation.report import write_report
+        from mlir_rl.evaluation.tables import Run
 
     path: Path = options.path
     runs = [] if path.is_dir() else [Run(path.stem, path.stem, [], record.read_evaluation(path))]

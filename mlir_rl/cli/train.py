@@ -3,7 +3,8 @@
 import os
 import shlex
 import sys
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, cast
@@ -24,9 +25,12 @@ from mlir_rl.errors import MlirRLError
 from mlir_rl.evaluation import summary as summaries
 from mlir_rl.evaluation.plots import learning_curves, save_png
 from mlir_rl.files import packaged
+from mlir_rl.locks import locked
 from mlir_rl.measure.meter import Meter, measurer_for
 from mlir_rl.process import environment, sigterm_interrupts
 from mlir_rl.units import between, times
+
+_LOCK_FILE_NAME = ".trainer.lock"
 
 
 def main() -> None:
@@ -46,13 +50,25 @@ def task(raw: DictConfig) -> float:
     folder = Path(HydraConfig.get().runtime.output_dir)
     if not (config.episodes >= 0 and config.episodes.is_integer()):
         raise MlirRLError(f"episodes must be a whole number of at least 0, not {config.episodes:g}")
-    with sigterm_interrupts(), environment(config.limits.as_environment()):
+    with sigterm_interrupts(), environment(config.limits.as_environment()), _alone_in(folder):
         summary = _run(config, folder)
     _print_summary(summary)
     print(f"The checkpoint, logs, learning curve and {summaries.FILE_NAME} are in {folder}")
     if summary["geomean_speedup"] is None:
         raise FailedRunError(f"{folder}: every program failed its evaluation; `mlir-rl run FILE` gives the cause")
     return summary["validation_geomean_speedup"] or 0.0
+
+
+@contextmanager
+def _alone_in(folder: Path) -> Iterator[None]:
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(locked(folder / _LOCK_FILE_NAME, wait=False))
+        except BlockingIOError:
+            raise MlirRLError(
+                f"{folder}: another trainer is running here; stop it, or choose another hydra.run.dir"
+            ) from None
+        yield
 
 
 def _run(config: TrainConfig, folder: Path) -> dict[str, Any]:

@@ -20,6 +20,7 @@ from mlir_rl.env.actions import ActionTable, Order, make_menu
 from mlir_rl.env.observation import FEATURE_VERSION, Observation, Observer
 from mlir_rl.errors import MlirRLError, ScheduleError
 from mlir_rl.files import AnyPath
+from mlir_rl.ir.program import Program
 from mlir_rl.machine import host
 from mlir_rl.measure.job import Measurement
 from mlir_rl.measure.meter import Meter
@@ -30,6 +31,10 @@ from mlir_rl.schedule.schedule import Plan, scan
 STEPS_PER_OP = 256
 
 Step = tuple[Observation, float, bool, bool, dict[str, Any]]
+
+
+class _NoImagesError(MlirRLError, TypeError):
+    """Stable-Baselines3 asks for images unbidden, and asks again without if the answer is a `TypeError`."""
 
 
 class MlirRLEnv(gymnasium.Env[Observation, int]):
@@ -54,7 +59,7 @@ class MlirRLEnv(gymnasium.Env[Observation, int]):
     - `order`: stages that each op goes through, each a name or a list of names; any may be skipped.
     - `threads`: how many a kernel may use.
     - `reward`: `terminal`, or `immediate` to measure after each transformation.
-    - `cache`: `False` measures everything anew and keeps nothing.
+    - `cache`: `False` measures everything anew and keeps nothing; a path names the cache's folder.
     - `sizes`, `max_loops`, `max_operands`, `feature_version`: pinned by the id.
     """
 
@@ -70,16 +75,18 @@ class MlirRLEnv(gymnasium.Env[Observation, int]):
         max_operands: int,
         feature_version: int,
         split: str = "train",
-        files: Sequence[AnyPath] | None = None,
+        files: Sequence[AnyPath | Program] | None = None,
         benchmarks_folder_path: AnyPath | None = None,
         json_file: AnyPath | None = None,
         eval_json_file: AnyPath | None = None,
         order: Order | None = None,
         threads: int = 1,
         reward: str = "terminal",
-        cache: bool = True,
+        cache: bool | AnyPath = True,
         render_mode: str | None = None,
     ) -> None:
+        if render_mode == "rgb_array":
+            raise _NoImagesError("render_mode must be None or ansi, not 'rgb_array'")
         for name, value, choices in (
             ("reward", reward, rewards.REWARDS),
             ("feature_version", feature_version, (FEATURE_VERSION,)),
@@ -93,7 +100,7 @@ class MlirRLEnv(gymnasium.Env[Observation, int]):
         paths["eval_json_file"] = eval_json_file
         self.arguments = {
             "suite": suite,
-            "files": None if files is None else [os.path.abspath(str(each.source)) for each in self.benchmarks],
+            "files": None if files is None else [_path_of(each) for each in self.benchmarks],
             **{key: path and os.path.abspath(path) for key, path in paths.items()},
             "order": self.menu.order and [sorted(stage) for stage in self.menu.order],
             "threads": threads,
@@ -198,3 +205,8 @@ class MlirRLEnv(gymnasium.Env[Observation, int]):
             info |= {"benchmark": self._benchmark.name, "schedule": str(cursor.plan.schedule)}
             info |= rewards.outcome(measurement, root_ns)
         return self.observer.observe(cursor), reward, self._ended, False, info
+
+
+def _path_of(benchmark: Benchmark) -> str:
+    source = benchmark.source
+    return os.path.abspath(source.origin if isinstance(source, Program) else str(source))

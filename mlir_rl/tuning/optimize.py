@@ -13,6 +13,7 @@ from mlir_rl.ir.program import Program
 from mlir_rl.limits import Limits
 from mlir_rl.machine import host
 from mlir_rl.measure.meter import Meter, measurer_for
+from mlir_rl.process import uninterrupted
 from mlir_rl.schedule.schedule import Schedule
 from mlir_rl.search.driver import Budget
 from mlir_rl.search.methods import GUIDED, METHODS
@@ -102,8 +103,9 @@ def guide_for(method: str, policy: AnyPath | None) -> Guide | None:
             raise MlirRLError(f"policy is for the method {GUIDED}; {method} search uses none")
         return None
     # These import torch, which the other methods need not wait for.
-    from mlir_rl.agent.agent import load_agent
-    from mlir_rl.agent.checkpoint import SHIPPED
+    with uninterrupted():
+        from mlir_rl.agent.agent import load_agent
+        from mlir_rl.agent.checkpoint import SHIPPED
 
     return load_agent(SHIPPED if policy is None else policy)
 

@@ -1,17 +1,28 @@
 import json
 import math
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from functools import partial
 
 import psutil
 import pytest
+import torch
+from torch._subclasses import FakeTensorMode
 
 import mlir_rl
 from mlir_rl import MlirRLError
 from mlir_rl.benchmarks import operators
+from mlir_rl.machine import host
+from mlir_rl.measure.cache import Cache, Key
 from mlir_rl.measure.job import Measurement
 from mlir_rl.measure.meter import Meter
+from mlir_rl.measure.pool import LocalPool
+from mlir_rl.measure.promises import done, then
 from mlir_rl.schedule.schedule import Plan, Schedule
 from mlir_rl.search.driver import Search
-from tests.support import arguments_for, assert_close, command, refusal
+from mlir_rl.tuning.optimize import guide_for
+from mlir_rl.tuning.single import Setting, _first_guess
+from tests.support import arguments_for, assert_close, command, menu, refusal
 
 PROGRAM = operators.matmul(61, 100, 90).program
 A, B = arguments_for(PROGRAM)
@@ -88,3 +99,48 @@ def test_the_command_reports_rates_and_exports(capsys, matmul_file, tmp_path):
 
 def test_a_folder_that_cannot_be_written_is_refused_before_the_search(capsys, matmul_file):
     assert "cannot make this folder" in refusal(capsys, "optimize", matmul_file, "--out", matmul_file / "out")
+
+
+def test_no_budget_keeps_what_was_tuned_even_under_another_toolchain(cache_dir):
+    tuned = Schedule.parse("operation_1: fuse(operation_0) tile(d2=50) vectorize(d1=16, d0=4)")
+    with closing(Cache(cache_dir)) as cache:
+        cache.put(Key(PROGRAM.hash, host().key, "mlir 1", 1, str(tuned)), PROGRAM.code, Measurement("ok", 1))
+    for _ in range(2):
+        result = mlir_rl.optimize(PROGRAM, 0, method="evolutionary")
+        assert (result.schedule, result.time_ns > 1) == (tuned, True)
+        assert result.speedup_spread[0] <= result.speedup <= result.speedup_spread[1]
+
+
+def test_a_first_answer_schedules_an_op_that_the_policy_cannot_see():
+    dims = "abcdefghijklmn"
+    program = mlir_rl.from_einsum(f"{dims},{dims}->{dims}", dict.fromkeys(dims, 2))
+    space = Setting(Meter(), replace(menu(), max_loops=16), None, 0, guide_for("guided", None)).space(program)
+    assert _first_guess(space).schedule.steps
+
+
+@pytest.mark.parametrize(
+    "mode",
+    [FakeTensorMode, torch.inference_mode, partial(torch.autocast, "cpu"), partial(torch.device, "meta"), "f64", "f16"],
+)
+def test_the_policy_ignores_the_callers_torch_modes(mode):
+    def proposals():
+        guide = guide_for("guided", None)
+        plans = guide.samples(Plan.of(PROGRAM), 1, 2, 0)
+        return [(plan.schedule, guide.cycles(plan.state, 1)) for plan in plans]
+
+    plain = proposals()
+    with ExitStack() as stack:
+        if isinstance(mode, str):
+            stack.callback(torch.set_default_dtype, torch.float32)
+            torch.set_default_dtype({"f64": torch.float64, "f16": torch.float16}[mode])
+        else:
+            stack.enter_context(mode())
+        assert proposals() == plain
+
+
+def test_a_note_on_the_check_is_one_warning(monkeypatch):
+    submit = LocalPool.submit
+    monkeypatch.setattr(LocalPool, "submit", lambda *a: then(submit(*a), lambda m: done(replace(m, detail="weak"))))
+    with pytest.warns(UserWarning, match="weak") as caught:
+        assert mlir_rl.optimize(PROGRAM, 10, method="random", measurements=2).detail == "weak"
+    assert len(caught) == 1
