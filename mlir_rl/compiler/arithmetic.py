@@ -48,6 +48,9 @@ def expand(
     source = lanes[0].element
     if name in _BY_DEFINITION and source in FLOATS:
         return _BY_DEFINITION[name](*lanes).value
+    if name == "math.ipowi" and source == "index":
+        integers = [each.cast("arith.index_cast", "i64").value for each in lanes]
+        return emit.convert("arith.index_cast", operate(emit, name, integers, "i64", attributes), element)
     if name in ("arith.extf", "arith.truncf"):
         is_native = "bf16" not in (source, element) and (source, element) != ("f64", "f16")
         return None if is_native or not {source, element} <= set(FLOATS) else convert_float(lanes[0], element).value

@@ -1,13 +1,27 @@
 """Giving every tensor a buffer. Upstream decides which, once the program is in a form that it gets right."""
 
+from itertools import islice
+
 from mlir import ir
 
 from mlir_rl.compiler.placeholders import create_generic
 from mlir_rl.ir.aliasing import input_count
-from mlir_rl.ir.bindings import body_of, create, defined_by, defining_op, is_linalg, run_passes, users, walk
+from mlir_rl.ir.bindings import (
+    body_of,
+    create,
+    defined_by,
+    defining_op,
+    integer,
+    is_linalg,
+    run_passes,
+    segments,
+    users,
+    walk,
+)
 
 _MATERIALIZE = "bufferization.materialize_in_destination"
 _FILL_BODIES = ("linalg.yield", "arith.constant", "builtin.unrealized_conversion_cast")
+_MOST_ANALYZED_USES = 32
 _ONE_SHOT = (
     "eliminate-empty-tensors,"
     "one-shot-bufferize{allow-return-allocs-from-loops unknown-type-conversion=identity-layout-map}"
@@ -24,6 +38,7 @@ def bufferize(module: ir.Module, kernel: ir.Operation) -> None:
             _bitcast_elements(op)
     run_passes(kernel, "convert-elementwise-to-linalg")
     _unshare_fills(kernel)
+    _shorten_analysis(kernel)
     run_passes(module, _ONE_SHOT)
 
 
@@ -46,15 +61,22 @@ def _rewrite_materialization(op: ir.Operation, kernel: ir.Operation) -> None:
                 op.operands[0] = create(_MATERIALIZE, [source, tensor], source.type)
 
 
-def _to_tensor(memref: ir.Value, type_: ir.Type) -> ir.Value:
-    return create("bufferization.to_tensor", [memref], type_, restrict=ir.UnitAttr.get(), writable=ir.UnitAttr.get())
+def _to_tensor(memref: ir.Value, type_: ir.Type, writable: bool = True) -> ir.Value:
+    flags = dict.fromkeys(["restrict", *["writable"] * writable], ir.UnitAttr.get())
+    return create("bufferization.to_tensor", [memref], type_, **flags)
 
 
 def _read_from_copy(op: ir.Operation) -> None:
     """Upstream takes only tensors whose memory nothing else touches."""
     (memref,) = op.operands
     with ir.InsertionPoint(op):
-        op.operands[0] = create("bufferization.clone", [memref], memref.type)
+        index, shape = ir.IndexType.get(), memref.type.shape
+        sizes = [
+            create("memref.dim", [memref, integer(dim, index)], index) for dim, size in enumerate(shape) if size < 0
+        ]
+        dense = ir.MemRefType.get(shape, memref.type.element_type)
+        copy = op.operands[0] = create("memref.alloc", sizes, dense, **segments(len(sizes), 0))
+        create("memref.copy", [memref, copy])
     op.attributes["restrict"] = ir.UnitAttr.get()
 
 
@@ -103,3 +125,52 @@ def _is_fill(op: ir.Operation) -> bool:
     body = body_of(op).operations[0].operation.name  # a placeholder's body is a cast
     reads_memory = any(isinstance(value.type, ir.ShapedType) for value in inputs)
     return body in _FILL_BODIES and not reads_memory and defined_by(output, "tensor.empty")
+
+
+def _shorten_analysis(kernel: ir.Operation) -> None:
+    """Upstream compares each use of a buffer with every other, so hide the uses that cannot conflict.
+
+    A tensor that goes through a memref and back is a new one to the analysis, and no copy is made.
+    """
+    updates: dict[ir.Value, int] = {}
+    """For a tensor with a buffer to itself, how many ops have updated that in a row."""
+    for op in [each.operation for each in body_of(kernel).operations]:
+        for number, result in enumerate(op.results):
+            if not isinstance(result.type, ir.RankedTensorType) or not result.type.has_static_shape:
+                continue
+            if op.name == "linalg.generic":
+                start = op.operands[input_count(op) + number]
+                if start in updates and _has_one_use(start):
+                    updates[result] = updates[start] + 1
+                elif _is_read_only(start):  # the op works on a copy
+                    updates[result] = 1
+            elif op.name == "tensor.empty":
+                updates[result] = 0
+            uses = [(use.owner.operation, use.operand_number) for use in result.uses]
+            reads = [(user, at) for user, at in uses if user.name == "linalg.generic" and at < input_count(user)]
+            if len(reads) > _MOST_ANALYZED_USES and (
+                _is_read_only(result) or (result in updates and len(reads) == len(uses))
+            ):
+                _hide(op, result, reads, writable=False)
+            elif updates.get(result, 0) >= _MOST_ANALYZED_USES and len(uses) == 1:
+                updates[_hide(op, result, uses, writable=True)] = 0
+
+
+def _has_one_use(value: ir.Value) -> bool:
+    return len(list(islice(value.uses, 2))) == 1
+
+
+def _is_read_only(tensor: ir.Value) -> bool:
+    return defined_by(tensor, "arith.constant", "bufferization.to_tensor") and "writable" not in tensor.owner.attributes
+
+
+def _hide(op: ir.Operation, tensor: ir.Value, uses: list[tuple[ir.Operation, int]], writable: bool) -> ir.Value:
+    """Give each of `uses` a tensor of its own on the same buffer, and return the last."""
+    flags = {} if writable else {"read_only": ir.UnitAttr.get()}
+    with ir.InsertionPoint.after(op):
+        memref = create(
+            "bufferization.to_buffer", [tensor], ir.MemRefType.get(tensor.type.shape, tensor.type.element_type), **flags
+        )
+        for user, number in uses:
+            own = user.operands[number] = _to_tensor(memref, tensor.type, writable)
+    return own

@@ -7,6 +7,7 @@ from mlir import ir
 
 from mlir_rl.compiler import transform_script
 from mlir_rl.compiler.executable import compiling, load
+from mlir_rl.compiler.faults import BAD_INDEX, KIND_MASK, ZERO_DIVISOR
 from mlir_rl.compiler.nests import Target
 from mlir_rl.compiler.pipeline import ENTRY, Scheduled, apply_schedule, lower
 from mlir_rl.compiler.workspace import ALIGNMENT
@@ -44,7 +45,8 @@ def export(plan: Plan, threads: int, folder: Path) -> str | None:
     with compiling(program.origin):
         scheduled = apply_schedule(plan.state, Target(host().vector_bytes, threads))
         write_text(folder / "scheduled.mlir", str(scheduled.module))
-        module = lower(scheduled)
+        lower(scheduled)
+        module = scheduled.module
         _prefix_functions(module, name)
         engine = load(module, parallel)
         engine.raw_lookup(f"{name}_{ENTRY}")
@@ -86,6 +88,8 @@ def _header(name: str, signature: Signature, scheduled: Scheduled, parallel: boo
         *(f" *   {key}: {buffer}" for key, buffer in buffers.items()),
         f" *   workspace: {name.upper()}_WORKSPACE_BYTES, aligned to {ALIGNMENT}; one for each call that runs at once",
         *[" *     Zero it before its first call, and when weights change."] * scheduled.keeps_weights,
+        f" * After a call, {name}_fault(workspace) is 0, or {BAD_INDEX} if an index was out of range, or",
+        f" * {ZERO_DIVISOR} if an integer was divided by zero. The results of a call with a fault are unspecified.",
         f" * Link with kernel.o and -lm{', and with LLVM OpenMP (-lomp)' if parallel else ''}. */",
         "#pragma once",
         "#include <stdbool.h>\n#include <stdint.h>\n#include <string.h>\n",
@@ -95,6 +99,11 @@ def _header(name: str, signature: Signature, scheduled: Scheduled, parallel: boo
         f"static inline void {name}({parameters}) {{",
         *copies,
         f"  {name}_{ENTRY}({', '.join([*buffers, 'workspace'])});",
+        "}\n",
+        f"static inline int {name}_fault(const void *workspace) {{",
+        "  int32_t code;",
+        f"  memcpy(&code, (const char *)workspace + {scheduled.fault_offset}, sizeof code);",
+        f"  return code & {KIND_MASK};",
         "}\n",
     ]
     return "\n".join(lines)

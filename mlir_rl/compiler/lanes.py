@@ -26,7 +26,7 @@ class Lanes:
 
     @property
     def limits(self) -> np.finfo[np.floating]:
-        return ml_dtypes.finfo(DTYPES[self.element])
+        return ml_dtypes.finfo(DTYPES[self.element])  # type: ignore[no-untyped-call]
 
     def bits_of(self, number: float) -> int:
         """How this float type stores `number`."""

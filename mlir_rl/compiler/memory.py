@@ -10,7 +10,11 @@ from mlir_rl.ir.expr import Access, element_bytes
 from mlir_rl.ir.index import Index, weighted_sum
 
 # For each element type that memory holds as another: that type, and the ops to it and back.
-_STORED_AS = {"i1": ("i8", "arith.extui", "arith.trunci"), "index": ("i64", "arith.index_cast", "arith.index_cast")}
+_STORED_AS = {
+    "bf16": ("i16", "arith.bitcast", "arith.bitcast"),
+    "i1": ("i8", "arith.extui", "arith.trunci"),
+    "index": ("i64", "arith.index_cast", "arith.index_cast"),
+}
 _LARGEST_SHUFFLED_STRIDE = 4
 _FEWEST_TRANSPOSED = 3
 _I32_LIMIT = 1 << 31

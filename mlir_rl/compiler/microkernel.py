@@ -8,7 +8,7 @@ from mlir_rl.compiler.cells import Cell, RegisterTile, power_of_two_above
 from mlir_rl.compiler.emitter import Emitter, Value
 from mlir_rl.compiler.memory import View
 from mlir_rl.compiler.place import LoopWriter, Place
-from mlir_rl.ir.compute import neutral
+from mlir_rl.ir.compute import Compute, neutral
 from mlir_rl.ir.expr import Access, Expr
 from mlir_rl.schedule.nest import Level, Nest
 
@@ -19,13 +19,15 @@ Viewer = Callable[[Access, Place, RegisterTile], View | Value]
 class Microkernel:
     emit: Emitter
     nest: Nest
+    compute: Compute
+    partials: tuple[Access, ...]
     loops: LoopWriter
     lanes: int
     view: Viewer
 
     def write(self, reductions: Sequence[Level], place: Place) -> None:
         """`reductions` are the innermost levels. Any other reduction level passes partial results through memory."""
-        emit, compute = self.emit, self.nest.compute
+        emit, compute = self.emit, self.compute
         cells = self._tile(place).cells([loop for loop in self.nest.order if not self.nest.is_reduction(loop)])
         reduced = [loop for loop in self.nest.order if self.nest.is_reduction(loop)]
         first = emit.all_equal([(place.starts[loop], 0) for loop in reduced])
@@ -36,7 +38,7 @@ class Microkernel:
             return [value for cell in cells for value in body.evaluate(roots, cell)]
 
         def begin() -> list[Value]:
-            return emit.branch(first, lambda: evaluate(compute.starts), lambda: evaluate(compute.outputs))
+            return emit.branch(first, lambda: evaluate(compute.starts), lambda: evaluate(self.partials))
 
         with emit.scope():
             if self.nest.vector_loop in reduced:
@@ -48,10 +50,12 @@ class Microkernel:
             def finish() -> list[Value]:
                 body = self._body(place)
                 results = [body.evaluate(compute.results, *pair) for pair in zip(cells, per_cell, strict=True)]
-                return self._store(place, cells, results)
+                return self._store(compute.outputs, place, cells, results)
 
             has_epilogue = compute.results != compute.carried
-            emit.branch(last if has_epilogue else True, finish, lambda: self._store(place, cells, per_cell))
+            emit.branch(
+                last if has_epilogue else True, finish, lambda: self._store(self.partials, place, cells, per_cell)
+            )
 
     def _tile(self, place: Place) -> RegisterTile:
         return RegisterTile(place.starts, place.sizes, self.nest.vector_loop, self.lanes)
@@ -68,8 +72,10 @@ class Microkernel:
 
         return Body(self.emit, tile, load)
 
-    def _store(self, place: Place, cells: Sequence[Cell], values: Sequence[Sequence[Value]]) -> list[Value]:
-        for number, output in enumerate(self.nest.compute.outputs):
+    def _store(
+        self, outputs: Sequence[Access], place: Place, cells: Sequence[Cell], values: Sequence[Sequence[Value]]
+    ) -> list[Value]:
+        for number, output in enumerate(outputs):
             view = self.view(output, place, self._tile(place))
             assert isinstance(view, View)
             view.store({cell: each[number] for cell, each in zip(cells, values, strict=True)})
@@ -81,7 +87,7 @@ class Microkernel:
             for step in self._tile(place).cells([level.loop for level in levels]):
                 for number, cell in enumerate(cells):
                     moved = cell._replace(offsets=tuple(map(sum, zip(cell.offsets, step.offsets, strict=True))))
-                    accumulators[number] = body.evaluate(self.nest.compute.updates, moved, accumulators[number])
+                    accumulators[number] = body.evaluate(self.compute.updates, moved, accumulators[number])
             return [value for each in accumulators for value in each]
 
         return self.loops.write(levels, place, starts, update)
@@ -90,7 +96,7 @@ class Microkernel:
         self, levels: Sequence[Level], place: Place, cells: list[Cell], begin: Callable[[], list[Value]]
     ) -> list[Value]:
         """Keep vectors of partial results for each cell, and combine their lanes at the end."""
-        emit, compute, loop = self.emit, self.nest.compute, self.nest.vector_loop
+        emit, compute, loop = self.emit, self.compute, self.nest.vector_loop
         assert loop is not None and compute.combiners is not None
         size = self.nest.registers[loop]
         width = min(self.lanes, power_of_two_above(size))

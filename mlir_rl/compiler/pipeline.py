@@ -7,13 +7,28 @@ from itertools import accumulate
 from mlir import ir
 
 from mlir_rl.compiler.bufferize import bufferize
+from mlir_rl.compiler.builtins import add_bf16_rounding
 from mlir_rl.compiler.expansion import expand_arithmetic
+from mlir_rl.compiler.faults import WORD_TYPE, Faults
+from mlir_rl.compiler.guards import insert_guards
 from mlir_rl.compiler.nests import Function, Target, write_function
+from mlir_rl.compiler.outlining import outline
 from mlir_rl.compiler.placeholders import Group, create_generic, insert_placeholders
 from mlir_rl.compiler.pointers import pointer_to, widen_booleans
-from mlir_rl.compiler.workspace import ALIGNMENT, aligned, bytes_type, place_allocations
+from mlir_rl.compiler.widening import widen_generic
+from mlir_rl.compiler.workspace import ALIGNMENT, aligned, bytes_type, plan_memory, update_signature
 from mlir_rl.errors import CompileError
-from mlir_rl.ir.bindings import TAG, body_of, create, has_static_strides, linalg_ops, run_passes, walk
+from mlir_rl.ir.bindings import (
+    TAG,
+    body_of,
+    create,
+    has_static_strides,
+    linalg_ops,
+    run_passes,
+    segments,
+    tagged_ops,
+    walk,
+)
 from mlir_rl.ir.convention import KERNEL
 from mlir_rl.schedule.state import State
 
@@ -22,7 +37,7 @@ PIPELINE_VERSION = 3
 
 ENTRY = "mlir_rl_kernel"
 
-_TO_LOOPS = "cse,canonicalize,convert-linalg-to-loops,convert-vector-to-scf,lower-affine"
+_TO_LOOPS = "convert-linalg-to-loops,convert-vector-to-scf,lower-affine"
 _TO_LLVM = (
     "convert-math-to-funcs,convert-scf-to-cf,convert-math-to-llvm,convert-math-to-libm,convert-vector-to-llvm,"
     "finalize-memref-to-llvm,convert-func-to-llvm{use-bare-ptr-memref-call-conv},convert-arith-to-llvm,"
@@ -41,21 +56,28 @@ class Scheduled:
     keeps_weights: bool
     """Whether the first call packs weights into the workspace, which must then start as zeros."""
 
+    @property
+    def fault_offset(self) -> int:
+        """Where in the workspace a call leaves the code of its fault."""
+        return self.workspace_bytes - ALIGNMENT
+
 
 def apply_schedule(state: State, target: Target) -> Scheduled:
     """Needs a current MLIR context."""
     module = ir.Module.parse(state.program.kernel_code)
     kernel = ir.SymbolTable(module.operation)[KERNEL].operation
     block = body_of(kernel)
+    _replace_empty_buffers(block)
+    update_signature(kernel)
     buffer_types = [argument.type for argument in block.arguments]
     groups = insert_placeholders(kernel, state)
+    for tag, op in tagged_ops(kernel).items():
+        if tag not in groups:
+            widen_generic(op, state.program.operations[tag])
     bufferize(module, kernel)
-    slots = place_allocations(block)
+    slots = plan_memory(module, kernel)
     scratch, kept = (block.add_argument(bytes_type(ALIGNMENT), kernel.location) for _ in range(2))
-    _update_signature(kernel)
-    names = {op.name for op in walk(kernel)}
-    if "memref.alloc" in names and "memref.dealloc" not in names:
-        run_passes(module, "buffer-deallocation-pipeline,convert-bufferization-to-memref")
+    fault = block.add_argument(ir.Type.parse(WORD_TYPE), kernel.location)
 
     texts, scratch_bytes, kept_bytes = [], ALIGNMENT, 0
     calls: Counter[str] = Counter()
@@ -63,13 +85,13 @@ def apply_schedule(state: State, target: Target) -> Scheduled:
         if TAG in placeholder.attributes and (tag := placeholder.attributes[TAG].value) in groups:
             name = f"{tag}.{calls[tag]}" if calls[tag] else tag  # a shared fill stands in several places
             calls[tag] += 1
-            function = _replace_by_call(placeholder, name, groups[tag], [scratch, kept], target, kept_bytes)
+            function = _replace_by_call(placeholder, name, groups[tag], [scratch, kept, fault], target, kept_bytes)
             texts.append(function.text)
             scratch_bytes, kept_bytes = max(scratch_bytes, function.scratch_bytes), function.kept_bytes
     for memory, size in ((scratch, scratch_bytes), (kept, max(kept_bytes, ALIGNMENT))):
         slots.append(aligned(size))
         memory.set_type(bytes_type(slots[-1]))
-    _update_signature(kernel)
+    update_signature(kernel)
     _copy_strided_with_loops(kernel)
 
     declaration = f"func.func private @{KERNEL}({', '.join(str(argument.type) for argument in block.arguments)})"
@@ -77,22 +99,32 @@ def apply_schedule(state: State, target: Target) -> Scheduled:
     functions = [op.operation for op in parsed.body.operations][1:]
     for op in functions:
         module.body.append(op)
-    return Scheduled(module, kernel, functions, sum(slots), kept_bytes > 0)
+    if "bf16" in state.program.kernel_code:
+        add_bf16_rounding(module)
+    return Scheduled(module, kernel, functions, sum(slots) + ALIGNMENT, kept_bytes > 0)
 
 
-def lower(scheduled: Scheduled) -> ir.Module:
-    run_passes(scheduled.kernel, _TO_LOOPS)
-    expand_arithmetic(scheduled.kernel)
-    widen_booleans(scheduled.kernel)
-    run_passes(scheduled.kernel, "expand-strided-metadata,lower-affine")
-    run_passes(scheduled.module, _TO_LLVM)
-    return scheduled.module
+def lower(scheduled: Scheduled) -> Faults:
+    """Bring the module to the LLVM dialect, and give the faults that it can report."""
+    module, kernel = scheduled.module, scheduled.kernel
+    run_passes(kernel, "cse,canonicalize,lower-affine")
+    faults = insert_guards(kernel, {each.attributes["sym_name"].value: each for each in scheduled.functions})
+    expand_arithmetic(kernel)
+    run_passes(kernel, _TO_LOOPS)
+    widen_booleans(kernel)
+    run_passes(kernel, "expand-strided-metadata,lower-affine")
+    outline(module, kernel)
+    run_passes(module, _TO_LLVM)
+    return faults
 
 
-def _update_signature(kernel: ir.Operation) -> None:
-    types = [argument.type for argument in body_of(kernel).arguments]
-    kernel.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(types, []))
-    kernel.attributes["arg_attrs"] = ir.ArrayAttr.get([ir.Attribute.parse("{llvm.noalias}")] * len(types))
+def _replace_empty_buffers(block: ir.Block) -> None:
+    """Upstream cannot pass a memref without elements as a pointer, since it takes its strides to be unknown."""
+    for argument in block.arguments:
+        if 0 in argument.type.shape:
+            with ir.InsertionPoint.at_block_begin(block):
+                argument.replace_all_uses_with(create("memref.alloc", result=argument.type, **segments(0, 0)))
+            argument.set_type(bytes_type(1))
 
 
 def _replace_by_call(
@@ -107,7 +139,9 @@ def _replace_by_call(
         strides[tensor] = tuple(operand.type.get_strides_and_offset()[0]) if is_memref else None
     function = write_function(name, group.nests, strides, group.in_place, target, kept_bytes)
     with ir.InsertionPoint(placeholder):
+        *memories, fault = memories
         arguments = [pointer_to(v) if isinstance(v.type, ir.MemRefType) else v for v in (*operands, *memories)]
+        arguments += [fault] * function.can_fault
         create("func.call", arguments, callee=ir.FlatSymbolRefAttr.get(name))
     placeholder.erase()
     return function
@@ -127,16 +161,17 @@ def _copy_strided_with_loops(kernel: ir.Operation) -> None:
 
 
 def _entry(buffer_types: list[ir.Type], slots: list[int]) -> str:
-    """The function that callers see, which cuts the workspace into the kernel's slots."""
-    workspace = f"memref<{sum(slots)}xi8>"
+    """The function that callers see, which cuts the workspace into the kernel's slots and its word for faults."""
+    workspace = f"memref<{sum(slots) + ALIGNMENT}xi8>"
     buffers = {f"%b{number}": str(type_) for number, type_ in enumerate(buffer_types)}
-    views = {f"%s{number}": f"memref<{size}xi8>" for number, size in enumerate(slots)}
+    views = {f"%s{number}": f"memref<{size}xi8>" for number, size in enumerate(slots)} | {"%fault": WORD_TYPE}
     lines = [
         f"func.func @{ENTRY}({''.join(f'{name}: {type_}, ' for name, type_ in buffers.items())}%w: {workspace}) {{"
     ]
-    for (name, type_), offset in zip(views.items(), accumulate(slots, initial=0), strict=False):
+    for (name, type_), offset in zip(views.items(), accumulate(slots, initial=0), strict=True):
         lines.append(f"{name}_at = arith.constant {offset} : index")
         lines.append(f"{name} = memref.view %w[{name}_at][] : {workspace} to {type_}")
+    lines += ["%none = arith.constant 0 : i32", f"memref.store %none, %fault[] : {WORD_TYPE}"]
     passed = buffers | views
     return "\n".join(
         [*lines, f"call @{KERNEL}({', '.join(passed)}) : ({', '.join(passed.values())}) -> ()", "return\n}"]

@@ -1,13 +1,17 @@
 """Placing intermediates in one block of memory that the caller keeps, so that no call allocates or page-faults."""
 
+import math
 from dataclasses import dataclass
 
 from mlir import ir
 
-from mlir_rl.ir.bindings import create, integer, users, walk
+from mlir_rl.ir.bindings import body_of, create, integer, run_passes, users, walk
 from mlir_rl.ir.expr import Tensor
 
 ALIGNMENT = 64
+_MOST_STACK_ELEMENTS = 256
+# Upstream's helper function takes memrefs of any size, which cannot be passed as pointers, so it is inlined.
+_DEALLOCATE = "buffer-deallocation-pipeline,convert-bufferization-to-memref,inline{default-pipeline=},symbol-dce"
 
 
 def aligned(size: int) -> int:
@@ -18,6 +22,13 @@ def bytes_type(size: int) -> ir.Type:
     return ir.MemRefType.get([size], ir.IntegerType.get_signless(8))
 
 
+def update_signature(kernel: ir.Operation) -> None:
+    """After its arguments have changed. No two of them overlap."""
+    types = [argument.type for argument in body_of(kernel).arguments]
+    kernel.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(types, []))
+    kernel.attributes["arg_attrs"] = ir.ArrayAttr.get([ir.Attribute.parse("{llvm.noalias}")] * len(types))
+
+
 @dataclass
 class _Slot:
     argument: ir.Value
@@ -25,14 +36,38 @@ class _Slot:
     busy_until: int = -1
 
 
-def place_allocations(block: ir.Block) -> list[int]:
+def plan_memory(module: ir.Module, kernel: ir.Operation) -> list[int]:
+    """Move what allocations can be moved into new arguments, whose sizes this gives, and free the others."""
+    for op in walk(kernel):
+        if op.name == "memref.dealloc":
+            op.erase()
+        elif op.name == "memref.alloca" and not (op.parent.operation == kernel and _fits_on_stack(op.result.type)):
+            with ir.InsertionPoint(op):
+                sizes = op.attributes["operandSegmentSizes"]
+                op.result.replace_all_uses_with(
+                    create("memref.alloc", op.operands, op.result.type, operandSegmentSizes=sizes)
+                )
+            op.erase()
+    run_passes(kernel, "buffer-loop-hoisting")
+    slots = _place_allocations(body_of(kernel))
+    if any(op.name == "memref.alloc" for op in walk(kernel)):
+        update_signature(kernel)
+        run_passes(module, _DEALLOCATE)
+    return slots
+
+
+def _fits_on_stack(type_: ir.MemRefType) -> bool:
+    return type_.has_static_shape and math.prod(type_.shape) <= _MOST_STACK_ELEMENTS
+
+
+def _place_allocations(block: ir.Block) -> list[int]:
     """Turn each top-level static allocation into a view of a new argument, and give those arguments' sizes.
 
     Allocations that are never live together share an argument. With one argument for all, LLVM could not tell that
     intermediates do not overlap, and unscheduled loops would run slower than they need to.
     """
     slots: list[_Slot] = []
-    for op, frees, born, dies in _allocations(block):
+    for op, born, dies in _allocations(block):
         size = aligned(Tensor("", tuple(op.result.type.shape), str(op.result.type.element_type)).bytes)
         free = [slot for slot in slots if slot.busy_until < born]
         if not free:
@@ -43,23 +78,20 @@ def place_allocations(block: ir.Block) -> list[int]:
         with ir.InsertionPoint(op):
             view = create("memref.view", [slot.argument, integer(0, ir.IndexType.get())], op.result.type)
         op.result.replace_all_uses_with(view)
-        for unneeded in (*frees, op):
-            unneeded.erase()
+        op.erase()
     for slot in slots:
         slot.argument.set_type(bytes_type(slot.size))
     return [slot.size for slot in slots]
 
 
-def _allocations(block: ir.Block) -> list[tuple[ir.Operation, list[ir.Operation], int, int]]:
-    """Each allocation, its deallocations and its lifetime. An op's hash follows its operands, so this changes none."""
+def _allocations(block: ir.Block) -> list[tuple[ir.Operation, int, int]]:
+    """Each allocation and its lifetime. An op's hash follows its operands, so this changes none."""
     top_level = [op.operation for op in block.operations]
     position = {op: number for number, outer in enumerate(top_level) for op in walk(outer)}
     found = []
     for born, op in enumerate(top_level):
         if op.name == "memref.alloc" and _is_dense(op.result.type):
-            uses = _transitive_users(op.result)
-            frees = [use for use in uses if use.name == "memref.dealloc"]
-            found.append((op, frees, born, max((position[use] for use in uses if use not in frees), default=born)))
+            found.append((op, born, max((position[use] for use in _transitive_users(op.result)), default=born)))
     return found
 
 
@@ -68,6 +100,7 @@ def _is_dense(type_: ir.MemRefType) -> bool:
     return (
         plain
         and type_.has_static_shape
+        and 0 not in type_.shape
         and isinstance(type_.element_type, ir.FloatType | ir.IntegerType | ir.IndexType)
     )
 
