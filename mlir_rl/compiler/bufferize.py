@@ -4,6 +4,7 @@ from itertools import islice
 
 from mlir import ir
 
+from mlir_rl.compiler.control_flow import yield_into_fixed_buffers
 from mlir_rl.compiler.placeholders import create_generic
 from mlir_rl.ir.aliasing import input_count
 from mlir_rl.ir.bindings import (
@@ -37,6 +38,7 @@ def bufferize(module: ir.Module, kernel: ir.Operation) -> None:
         elif op.name == "tensor.bitcast":
             _bitcast_elements(op)
     run_passes(kernel, "convert-elementwise-to-linalg")
+    yield_into_fixed_buffers(kernel)
     _unshare_fills(kernel)
     _shorten_analysis(kernel)
     run_passes(module, _ONE_SHOT)
@@ -54,11 +56,19 @@ def _rewrite_materialization(op: ir.Operation, kernel: ir.Operation) -> None:
         op.erase()
     elif "restrict" in op.attributes:
         del op.attributes["restrict"]
-        if defining_op(destination) is None and len(users(destination)) == 1 and op.parent.operation == kernel:
+        is_private = defining_op(destination) is None and len(users(destination)) == 1
+        if is_private and op.parent.operation == kernel:
             with ir.InsertionPoint.at_block_begin(body_of(kernel)):
                 tensor = _to_tensor(destination, source.type)
             with ir.InsertionPoint(op):
-                op.operands[0] = create(_MATERIALIZE, [source, tensor], source.type)
+                op.operands[0] = _insert_whole(source, tensor)
+
+
+def _insert_whole(source: ir.Value, destination: ir.Value) -> ir.Value:
+    shape = source.type.shape
+    bounds = {"offsets": [0] * len(shape), "sizes": shape, "strides": [1] * len(shape)}
+    attributes = {f"static_{name}": ir.DenseI64ArrayAttr.get(values) for name, values in bounds.items()}
+    return create("tensor.insert_slice", [source, destination], source.type, **attributes, **segments(1, 1, 0, 0, 0))
 
 
 def _to_tensor(memref: ir.Value, type_: ir.Type, writable: bool = True) -> ir.Value:

@@ -13,7 +13,7 @@ from mlir_rl.compiler.faults import WORD_TYPE, Faults
 from mlir_rl.compiler.guards import insert_guards
 from mlir_rl.compiler.nests import Function, Target, write_function
 from mlir_rl.compiler.outlining import outline
-from mlir_rl.compiler.placeholders import Group, create_generic, insert_placeholders
+from mlir_rl.compiler.placeholders import Group, create_copy, insert_placeholders
 from mlir_rl.compiler.pointers import pointer_to, widen_booleans
 from mlir_rl.compiler.widening import widen_generic
 from mlir_rl.compiler.workspace import ALIGNMENT, aligned, bytes_type, plan_memory, update_signature
@@ -92,7 +92,6 @@ def apply_schedule(state: State, target: Target) -> Scheduled:
         slots.append(aligned(size))
         memory.set_type(bytes_type(slots[-1]))
     update_signature(kernel)
-    _copy_strided_with_loops(kernel)
 
     declaration = f"func.func private @{KERNEL}({', '.join(str(argument.type) for argument in block.arguments)})"
     parsed = ir.Module.parse("\n".join([declaration, *texts, _entry(buffer_types, slots)]))
@@ -109,6 +108,7 @@ def lower(scheduled: Scheduled) -> Faults:
     module, kernel = scheduled.module, scheduled.kernel
     run_passes(kernel, "cse,canonicalize,lower-affine")
     faults = insert_guards(kernel, {each.attributes["sym_name"].value: each for each in scheduled.functions})
+    _copy_strided_with_loops(kernel)
     expand_arithmetic(kernel)
     run_passes(kernel, _TO_LOOPS)
     widen_booleans(kernel)
@@ -155,8 +155,7 @@ def _copy_strided_with_loops(kernel: ir.Operation) -> None:
             dense = ir.MemRefType.get(source.type.shape, source.type.element_type)
             if source.type != dense or target.type != dense:
                 with ir.InsertionPoint(op):
-                    maps = [ir.AffineMap.get_identity(dense.rank)] * 2
-                    create_generic([source], [target], maps, lambda arguments: arguments[:1])
+                    create_copy(source, target)
                 op.erase()
 
 

@@ -110,6 +110,11 @@ def _placeholder(inputs: list[ir.Value], outputs: list[ir.Value], is_read: list[
     return create_generic(inputs, outputs, maps, body)
 
 
+def create_copy(source: ir.Value, target: ir.Value) -> ir.Operation:
+    maps = [ir.AffineMap.get_identity(source.type.rank)] * 2
+    return create_generic([source], [target], maps, lambda arguments: arguments[:1])
+
+
 def create_generic(
     inputs: list[ir.Value],
     outputs: list[ir.Value],

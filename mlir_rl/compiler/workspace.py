@@ -48,12 +48,24 @@ def plan_memory(module: ir.Module, kernel: ir.Operation) -> list[int]:
                     create("memref.alloc", op.operands, op.result.type, operandSegmentSizes=sizes)
                 )
             op.erase()
-    run_passes(kernel, "buffer-loop-hoisting")
+    _hoist_allocations(kernel)
     slots = _place_allocations(body_of(kernel))
     if any(op.name == "memref.alloc" for op in walk(kernel)):
         update_signature(kernel)
         run_passes(module, _DEALLOCATE)
     return slots
+
+
+def _hoist_allocations(kernel: ir.Operation) -> None:
+    """Loops run on one thread, so their iterations can share each buffer that none of them passes on."""
+    for outer in [op.operation for op in body_of(kernel).operations]:
+        inner = [op for op in walk(outer)[1:] if op.name == "memref.alloc" and not len(op.operands)]
+        for op in [op for op in inner if not any(map(_carries, _transitive_users(op.result)))]:
+            op.move_before(outer)
+
+
+def _carries(op: ir.Operation) -> bool:
+    return op.name in ("scf.yield", "scf.condition") and op.parent.operation.name in ("scf.for", "scf.while")
 
 
 def _fits_on_stack(type_: ir.MemRefType) -> bool:

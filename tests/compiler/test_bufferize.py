@@ -38,6 +38,12 @@ CASES = {
         "%b, %a",
         lambda a, x, q: (a + a @ q, a),
     ),
+    "a result is updated into an earlier one": (
+        "%b = linalg.negf ins(%x : !m) outs(%e : !m) -> !m\n"
+        "%c = linalg.matmul ins(%x, %q : !m, !m) outs(%b : !m) -> !m",
+        "%c, %b",
+        lambda a, x, q: (x @ q - x, -x),
+    ),
     "slices into one destination": (
         f"%s = tensor.extract_slice %x{SLICE} : !m to !h\n%t = tensor.extract_slice %q{SLICE} : !m to !h\n"
         f"%b = tensor.insert_slice %s into %a{SLICE} : !h into !m\n"
@@ -74,5 +80,5 @@ def test_values_that_share_an_ancestor_stay_apart(name):
 def test_results_that_share_a_fill_are_computed_in_their_own_buffers():
     with fresh_context():
         scheduled = apply_schedule(Plan.of(program_of(SECOND, "%a, %b")).state, Target(32, 1))
-        run_passes(scheduled.kernel, "canonicalize")
+        run_passes(scheduled.kernel, "cse,canonicalize")
         assert "memref.copy" not in str(scheduled.kernel)
