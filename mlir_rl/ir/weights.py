@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import ml_dtypes
 import numpy as np
 from mlir import ir
 from numpy.typing import NDArray
@@ -17,6 +18,8 @@ from mlir_rl.ir.signature import Buffer, Signature
 
 FORMAT_VERSION = 1
 _VERSION_KEY = "/format"
+_STORED_BF16 = np.dtype("V2")
+"""NumPy's format has no name for bfloat16, and stores it as two raw bytes."""
 _STORED_RESOURCE = re.compile(r'^ +("?[^\n]*?"?): "0x', re.MULTILINE)
 
 Weights = Mapping[str, NDArray[Any]]
@@ -39,7 +42,9 @@ def write_weights(path: Path, weights: Weights) -> None:
     with replacing(path) as draft, zipfile.ZipFile(draft, "w") as archive:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.save(member, array, allow_pickle=False)
+                np.save(
+                    member, array.view(_STORED_BF16) if array.dtype == ml_dtypes.bfloat16 else array, allow_pickle=False
+                )
 
 
 def load_weights(source: Weights | Path, signature: Signature, origin: str) -> Weights:
@@ -67,7 +72,7 @@ def example_arrays(example: Example | None) -> Weights:
 def load_example(source: Weights | Path, signature: Signature, origin: str) -> Example | None:
     """None if there is none, or if the text has been edited to take or give other buffers."""
     if isinstance(source, Path):
-        source = _read(source, origin) if source.is_file() else {}
+        source = _read(source, origin, prefix="/") if source.is_file() else {}
     groups = []
     for group in Example._fields:
         named = {f"/{group}/{number}": buffer for number, buffer in enumerate(getattr(signature, group))}
@@ -96,10 +101,11 @@ def check_resources(module: ir.Module, printed: str, origin: str) -> None:
                 )
 
 
-def _read(path: Path, origin: str) -> Weights:
+def _read(path: Path, origin: str, prefix: str = "") -> Weights:
     try:
         with path.open("rb") as file:
-            weights = dict(np.lib.npyio.NpzFile(file))
+            archive = np.lib.npyio.NpzFile(file)
+            weights = {name: archive[name] for name in archive if name.startswith(prefix)}
     except OSError as error:
         raise ProgramError(f"{origin}: its weights are missing: {path}: {error.strerror}") from None
     except (EOFError, ValueError, zipfile.BadZipFile):
@@ -107,4 +113,6 @@ def _read(path: Path, origin: str) -> Weights:
     if (version := int(weights.pop(_VERSION_KEY, FORMAT_VERSION))) > FORMAT_VERSION:
         cause = f"it is in format {version}, and this release reads up to {FORMAT_VERSION}; upgrade mlir-rl"
         raise ProgramError(f"{path}: {cause}")
-    return weights
+    return {
+        name: each.view(ml_dtypes.bfloat16) if each.dtype == _STORED_BF16 else each for name, each in weights.items()
+    }
