@@ -1,4 +1,4 @@
-"""Optimize a PyTorch module. Needs the extra `torch-import`."""
+"""Optimize a PyTorch module."""
 
 import torch
 from torch import nn

@@ -19,7 +19,7 @@ import psutil
 
 from mlir_rl.errors import MlirRLError, ProgramError
 
-_PACKAGES = {"torch-import": ("torch_mlir",), "stablehlo": ("jax", "jaxlib")}
+_PACKAGES = {"stablehlo": ("jax", "jaxlib")}
 _COMMAND = (sys.executable, "-P", "-m", "mlir_rl.importers.isolation")
 _MAX_RESIDENT_BYTES = 1 << 30
 """A process that holds more than this after a call is not kept."""

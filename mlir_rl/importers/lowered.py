@@ -12,6 +12,8 @@ class Lowered(NamedTuple):
     """A linalg module with a `@main`."""
     weights: dict[str, NDArray[Any]]
     """The values of its last arguments, in order."""
+    example: tuple[tuple[NDArray[Any], ...], tuple[NDArray[Any], ...]] | None = None
+    """Some arguments, and the framework's results for them."""
 
 
 def is_lowered(op_name: str) -> bool:

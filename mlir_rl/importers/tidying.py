@@ -14,14 +14,18 @@ from mlir_rl.ir.convention import WEIGHT_NAME
 from mlir_rl.ir.entry import isolate_entry
 from mlir_rl.ir.harness import strip_harness
 from mlir_rl.ir.program import Program
-from mlir_rl.ir.signature import DTYPES
+from mlir_rl.ir.weights import Example, example_arrays
 
 _MOST_ELEMENTS_IN_TEXT = 16
+_NUMPY_FLOATS = ("f16", "f32", "f64")
+"""The bindings cannot hand out bf16 constants as arrays."""
 
 
-def tidied(lowered: Lowered, name: str, origin: str) -> Program:
+def tidied(lowered: Lowered, name: str, origin: str, passes: str = "") -> Program:
+    """`passes` run before the ops get tags, which keep equal ones apart."""
     with fresh_context():
         module = parse(lowered.code, origin)
+        run_passes(module, passes)
         function = isolate_entry(module, "main", origin)
         strip_harness(function, origin)
         weights = _bind_weights(function, lowered.weights) | _lift_constants(function)
@@ -29,7 +33,8 @@ def tidied(lowered: Lowered, name: str, origin: str) -> Program:
             _drop_unused_results(op)
         run_passes(module, "canonicalize")
         code = str(module)
-    return replace(Program.from_text(code, "main", origin), name=name, weight_source=weights)
+    stored = {**weights, **example_arrays(lowered.example and Example(*lowered.example))}
+    return replace(Program.from_text(code, "main", origin), name=name, weight_source=stored)
 
 
 def _weight(name: str, type_: ir.Type) -> ir.Value:
@@ -43,8 +48,8 @@ def _bind_weights(function: ir.Operation, values: dict[str, NDArray[Any]]) -> di
     for name, value in reversed(values.items()):
         argument = block.arguments[len(block.arguments) - 1]
         with ir.InsertionPoint.at_block_begin(block):
-            if value.dtype.kind in "iu" or (value.size == 1 and value.dtype.kind == "f"):
-                literal = ir.DenseElementsAttr.get(value, type=argument.type)
+            if value.dtype.kind in "iu" or (value.size == 1 and value.dtype.kind != "b"):
+                literal = ir.DenseElementsAttr.get(value.view(f"i{value.itemsize}"), type=argument.type)
                 argument.replace_all_uses_with(create("arith.constant", result=argument.type, value=literal))
             else:
                 weights[name] = value
@@ -62,7 +67,7 @@ def _lift_constants(function: ir.Operation) -> dict[str, NDArray[Any]]:
     for op in [op.operation for op in body_of(function).operations if op.operation.name == "arith.constant"]:
         literal = op.attributes["value"]
         is_array = isinstance(literal, ir.DenseFPElementsAttr) and not literal.is_splat
-        if is_array and len(literal) > _MOST_ELEMENTS_IN_TEXT and str(op.result.type.element_type) in DTYPES:
+        if is_array and len(literal) > _MOST_ELEMENTS_IN_TEXT and str(op.result.type.element_type) in _NUMPY_FLOATS:
             name = f"constant{len(weights)}"
             weights[name] = np.array(literal)
             with ir.InsertionPoint(op):

@@ -1,1 +1,1 @@
-"""PyTorch modules and `torch.export` files, through torch-mlir."""
+"""PyTorch modules and `torch.export` files."""

@@ -1,40 +1,52 @@
-"""The caller's side: tracing a module, and handing the trace to the importer's process."""
+"""Importing a module or a function, which leaves it, its inputs and PyTorch as they were."""
 
-import tempfile
-from collections.abc import Callable, Mapping
-from pathlib import Path
+import copy
+import threading
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch._guards import compile_context, tracing
+from torch.random import fork_rng
 from torch.utils import _pytree as pytree
 
 from mlir_rl.errors import MlirRLError, ProgramError
-from mlir_rl.importers.isolation import require_extra, summary_of
-from mlir_rl.importers.pytorch.files import from_export_file
+from mlir_rl.importers.isolation import summary_of
+from mlir_rl.importers.pytorch.emit.graph import problem_with
+from mlir_rl.importers.pytorch.files import program_of
+from mlir_rl.importers.pytorch.lowering import lower
+from mlir_rl.importers.pytorch.state import preserved, tensors_in, values_preserved
+from mlir_rl.importers.pytorch.tracing import CHANGES_STATE, is_users_file
 from mlir_rl.ir.program import Program
+
+_TRACING = threading.RLock()
+"""PyTorch's tracers keep global state."""
 
 
 class _OnTensors(torch.nn.Module):
-    """Takes and gives tensors alone, so that the trace needs none of the caller's classes."""
+    """Takes and gives tensors alone, and works on copies of the objects that hold them."""
 
-    def __init__(self, module: Callable[..., Any], leaves: list[Any], layout: pytree.TreeSpec) -> None:
+    def __init__(self, module: Callable[..., Any], rebuild: Callable[..., Any]) -> None:
         super().__init__()
-        self.module, self._layout = module, layout
-        self._fixed = [(torch.is_tensor(leaf), None if torch.is_tensor(leaf) else leaf) for leaf in leaves]
+        self.module, self._rebuild = module, rebuild
 
-    def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        given = iter(tensors)
-        leaves = [next(given) if is_tensor else leaf for is_tensor, leaf in self._fixed]
-        arguments, keywords = pytree.tree_unflatten(leaves, self._layout)
-        return tuple(filter(torch.is_tensor, pytree.tree_leaves(self.module(*arguments, **keywords))))
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        arguments, keywords = self._rebuild(tensors)
+        returned = self.module(*arguments, **keywords)
+        outputs = list(filter(torch.is_tensor, pytree.tree_leaves(returned))) or tensors_in(returned)
+        seen = set(map(id, (*tensors, *outputs)))
+        return (*outputs, *(each for each in tensors_in((arguments, keywords)) if id(each) not in seen))
 
 
 def from_torch(module: Callable[..., Any], example_inputs: Any) -> Program:
     """The module at inference, for inputs shaped like the examples: a tensor, a tuple of arguments, or a dict of them.
 
-    Its kernel takes the tensors among those, in order, and gives the module's outputs. Other inputs are fixed.
+    Its kernel takes the tensors in those, in order, and other inputs are fixed. It gives the module's outputs, then
+    the tensors that a call stores in its inputs, and then the new values of the tensors that a call overwrites.
     """
-    require_extra("torch-import")
     if not callable(module):
         raise MlirRLError(f"from_torch takes a torch.nn.Module, not a {type(module).__name__}")
     name = getattr(module, "__name__", type(module).__name__)
@@ -43,20 +55,68 @@ def from_torch(module: Callable[..., Any], example_inputs: Any) -> Program:
     else:
         arguments = tuple(example_inputs) if isinstance(example_inputs, tuple | list) else (example_inputs,)
         leaves, layout = pytree.tree_flatten((arguments, {}))
-    # Copies, since tracing takes one tensor given twice for a single input.
-    tensors = tuple(
-        leaf.detach().clone(memory_format=torch.contiguous_format) for leaf in leaves if torch.is_tensor(leaf)
-    )
-    if not tensors:
+    held = [tensors_in(leaf) for leaf in leaves]
+    examples = [tensor for tensors in held for tensor in tensors]
+    if not examples:
         raise MlirRLError(f"{name}: example_inputs holds no torch tensor")
-    fast_path = torch.backends.mha.get_fastpath_enabled()
-    with tempfile.TemporaryDirectory(prefix="mlir-rl-") as folder:
-        path = Path(folder) / "module.pt2"
+    for number, tensor in enumerate(examples):
+        if cause := problem_with(tensor):
+            raise ProgramError(f"{name}: input {number} is refused: {cause}")
+
+    def rebuild(tensors: tuple[Tensor, ...]) -> Any:
+        given = iter(tensors)
+        memos = [{id(each): next(given) for each in group} for group in held]
+        copies = [copy.deepcopy(leaf, memo) if memo else leaf for leaf, memo in zip(leaves, memos, strict=True)]
+        return pytree.tree_unflatten(copies, layout)
+
+    wrapper = _OnTensors(module, rebuild)
+
+    def eager(*tensors: Tensor) -> tuple[Tensor, ...]:
+        with preserved((module, leaves)):
+            before = tensors_in(module, into_callables=True)
+            results = wrapper(*tensors)
+            _refuse_replaced_state(before, module, exported, name)
+        return results
+
+    with _TRACING, _plain_inference():
         try:
-            torch.backends.mha.set_fastpath_enabled(False)  # it is one opaque op
-            torch.export.save(torch.export.export(_OnTensors(module, leaves, layout), tensors, strict=False), path)
+            with preserved((module, leaves)), values_preserved(module):
+                blanks = tuple(torch.empty(each.shape, dtype=each.dtype) for each in examples)
+                exported = torch.export.export(wrapper, blanks, strict=False)
         except Exception as error:
-            raise ProgramError(f"{name}: torch.export cannot trace it on these inputs: {summary_of(error)}") from error
-        finally:
-            torch.backends.mha.set_fastpath_enabled(fast_path)
-        return from_export_file(path, name, name)
+            cause = f"torch.export cannot trace it on these inputs{_line_of(error)}: {summary_of(error)}"
+            raise ProgramError(f"{name}: {cause}") from error
+        code = getattr(module, "__code__", None)
+        lowered = lower(exported, name, eager, examples, f"{code.co_filename}:{code.co_firstlineno}" if code else "")
+    return program_of(lowered, name, name)
+
+
+def _line_of(error: Exception) -> str:
+    frames = [each for each in traceback.extract_tb(error.__traceback__) if is_users_file(each.filename)]
+    return f", at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
+
+
+def _refuse_replaced_state(
+    before: list[Tensor], module: object, exported: torch.export.ExportedProgram, name: str
+) -> None:
+    """A kernel would use the old value for ever, if a call reads a tensor and puts another in its place."""
+    remaining = set(map(id, tensors_in(module, into_callables=True)))
+    replaced = {each.data_ptr() for each in before if id(each) not in remaining and each.numel()}
+    stored: dict[Any, Any] = {**exported.state_dict, **exported.constants}
+    for node, spec in zip(
+        exported.graph.find_nodes(op="placeholder"), exported.graph_signature.input_specs, strict=True
+    ):
+        if node.users and torch.is_tensor(tensor := stored.get(spec.target)) and tensor.data_ptr() in replaced:
+            raise ProgramError(f"{name}: a call changes {spec.target}; {CHANGES_STATE}")
+
+
+@contextmanager
+def _plain_inference() -> Iterator[None]:
+    """Without gradients, and outside any trace that the caller is in, as in a back end of `torch.compile`."""
+    fast_path = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)  # It is one opaque op.
+    try:
+        with tracing(None), compile_context(None), torch.inference_mode(False), torch.no_grad(), fork_rng(devices=[]):
+            yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(fast_path)

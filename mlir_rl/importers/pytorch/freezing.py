@@ -1,51 +1,34 @@
-"""Computing once whatever follows from an exported program's weights alone."""
+"""Computing once whatever follows from a graph's weights alone."""
 
 import operator
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.export.graph_signature import InputKind, OutputKind
-from torch.fx import Graph, Node
+from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from mlir_rl.errors import ProgramError
+from mlir_rl.importers.isolation import summary_of
 
 aten = torch.ops.aten
-_EVAL_FIRST = "as in training; call module.eval() first"
 
 
-def frozen(exported: torch.export.ExportedProgram, origin: str) -> tuple[Graph, dict[str, torch.Tensor]]:
-    """A graph that takes the user's tensors and then the constants given beside it."""
-    stored, graph = {**exported.state_dict, **exported.constants}, exported.graph
-    known: dict[Node, Any] = {}
-    inputs = []
-    for node, spec in zip(graph.find_nodes(op="placeholder"), exported.graph_signature.input_specs, strict=True):
-        if spec.kind != InputKind.USER_INPUT:
-            known[node] = stored[spec.target or ""]
-        elif torch.is_tensor(node.meta.get("val")):
-            if not all(isinstance(size, int) for size in node.meta["val"].shape):
-                raise ProgramError(f"{origin}: the input {node.name} has a dynamic shape; export it with fixed sizes")
-            inputs.append(node)
-    for node in [node for node in graph.nodes if node.op == "call_function"]:
-        if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
-            raise ProgramError(f"{origin}: {node.target} draws random numbers, {_EVAL_FIRST}")
+def fold_constants(module: GraphModule, known: dict[Node, Any], origin: str) -> None:
+    """Add to `known` the value of each node that depends on no others."""
+    for node in list(module.graph.nodes):
+        if node.op == "get_attr" and torch.is_tensor(value := getattr(module, node.target)):
+            known[node] = value
+        if node.op != "call_function":
+            continue
         # A broadcast would only make a weight larger.
-        if node.target != aten.expand.default and all(each in known for each in node.all_input_nodes):
-            known[node] = node.target(*map_arg(node.args, known.__getitem__), **map_arg(node.kwargs, known.__getitem__))
-        else:
+        grows = node.target == aten.expand.default
+        if grows or any(each not in known for each in node.all_input_nodes):
             _absorb_into_convolution(node, known)
-    return _rebuilt(graph, inputs, _outputs(exported, origin), known)
-
-
-def _outputs(exported: torch.export.ExportedProgram, origin: str) -> list[Node]:
-    outputs = []
-    for node, spec in zip(exported.graph.output_node().args[0], exported.graph_signature.output_specs, strict=True):
-        if spec.kind not in (OutputKind.USER_OUTPUT, OutputKind.USER_INPUT_MUTATION):
-            raise ProgramError(f"{origin}: a call changes {spec.target}, {_EVAL_FIRST}")
-        if spec.kind == OutputKind.USER_OUTPUT and isinstance(node, Node):
-            outputs.append(node)
-    return outputs
+            continue
+        try:
+            known[node] = node.target(*map_arg(node.args, known.__getitem__), **map_arg(node.kwargs, known.__getitem__))
+        except Exception as error:
+            raise ProgramError(f"{origin}: {node.stack_trace} fails on its constants: {summary_of(error)}") from None
 
 
 def _absorb_into_convolution(node: Node, known: dict[Node, Any]) -> None:
@@ -79,24 +62,3 @@ def _absorb_into_convolution(node: Node, known: dict[Node, Any]) -> None:
     conv.args = (image, weight, bias, *options)
     node.replace_all_uses_with(conv)
     node.graph.erase_node(node)
-
-
-def _rebuilt(
-    old: Graph, inputs: list[Node], outputs: list[Node], known: dict[Node, Any]
-) -> tuple[Graph, dict[str, torch.Tensor]]:
-    needed = set(outputs)
-    for node in reversed(old.nodes):
-        if node in needed and node not in known:
-            needed.update(node.all_input_nodes)
-    graph, fakes, weights = Graph(), FakeTensorMode(), {}
-    copies: dict[Node, Any] = {node: graph.node_copy(node) for node in inputs}
-    for node in (node for node in old.nodes if node in needed and node in known):
-        copies[node] = known[node]
-        if torch.is_tensor(known[node]):
-            weights[node.name] = known[node].detach().contiguous()
-            copies[node] = graph.placeholder(node.name)
-            copies[node].meta["val"] = fakes.from_tensor(weights[node.name])
-    for node in (node for node in old.nodes if node in needed and node not in copies):
-        copies[node] = graph.node_copy(node, copies.__getitem__)
-    graph.output(tuple(copies[node] for node in outputs))
-    return graph, weights

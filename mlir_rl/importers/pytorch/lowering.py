@@ -1,67 +1,92 @@
-"""The importer's side: from an exported program to linalg. torch-mlir cannot share a process with our MLIR."""
+"""From an exported program to linalg text, with an example of what PyTorch computes."""
 
-import re
+import warnings
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
-from torch.fx import Graph, Node
-from torch_mlir import ir
-from torch_mlir.compiler_utils import OutputType, TorchMlirCompilerError
-from torch_mlir.extras.fx_decomp_util import get_decomposition_table
-from torch_mlir.fx import stateless_fx_import
+from torch import Tensor
+from torch.export import ExportedProgram
+from torch.fx import Node
+from torch.utils import _pytree as pytree
 
 from mlir_rl.errors import ProgramError
 from mlir_rl.importers.isolation import summary_of
-from mlir_rl.importers.lowered import Lowered, is_lowered
-from mlir_rl.importers.pytorch.decompositions import DECOMPOSITIONS
-from mlir_rl.importers.pytorch.freezing import frozen
+from mlir_rl.importers.lowered import Lowered
+from mlir_rl.importers.pytorch.emit.dtypes import to_numpy
+from mlir_rl.importers.pytorch.emit.graph import write_function
+from mlir_rl.importers.pytorch.state import copy_of, default_dtype
+from mlir_rl.importers.pytorch.tracing import Trace, trace
 
-_NODE = re.compile(r'node_([0-9]+)"?:')
-_FRAME = re.compile(r'File "([^"]+)", line ([0-9]+)')
-_LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
+aten = torch.ops.aten
 
 
-def lower(origin: str, path: Path) -> Lowered:
+def lower_file(origin: str, path: Path) -> Lowered:
     try:
         with path.open("rb") as file:
             exported = torch.export.load(file)
     except Exception as error:
         cause = f"it is no file of torch.export.save, or this PyTorch cannot read it: {summary_of(error)}"
         raise ProgramError(f"{origin}: {cause}") from None
-    with torch.no_grad():
-        graph, weights = frozen(exported.run_decompositions(get_decomposition_table() | DECOMPOSITIONS), origin)
-    return Lowered(_linalg(graph, origin), {name: value.numpy() for name, value in weights.items()})
+    leaves, layout = pytree.tree_flatten(exported.example_inputs)
+
+    def eager(*tensors: Tensor) -> list[Tensor]:
+        given = iter(tensors)
+        arguments, keywords = pytree.tree_unflatten([next(given) if torch.is_tensor(x) else x for x in leaves], layout)
+        return list(filter(torch.is_tensor, pytree.tree_leaves(exported.module()(*arguments, **keywords))))
+
+    with torch.no_grad(), default_dtype(_default_dtype_of(exported)):
+        return lower(exported, origin, eager, list(filter(torch.is_tensor, leaves)))
 
 
-def _linalg(graph: Graph, origin: str) -> str:
-    described = [_described(node) for node in graph.nodes]
-    for number, node in enumerate(graph.nodes):
-        node.stack_trace = f'File "node_{number}", line 1, in main'  # MLIR's locations then lead back to the node
+def _default_dtype_of(exported: ExportedProgram) -> torch.dtype:
+    """A file does not record it, but it shows in any op that makes floats without being given one or their type."""
 
-    def refusal(location: str, cause: str) -> ProgramError:
-        found = _NODE.search(location)
-        return ProgramError(f"{origin}: {described[int(found[1])] if found else 'it'} cannot be lowered: {cause}")
+    def float_types(nodes: Sequence[Node]) -> list[torch.dtype]:
+        values = pytree.tree_leaves([node.meta.get("val") for node in nodes])
+        return [each.dtype for each in values if torch.is_tensor(each) and each.dtype.is_floating_point]
 
-    def check(op: ir.Operation) -> ir.WalkResult:
-        if not is_lowered(op.name):
-            left.append(refusal(str(op.location), f"torch-mlir leaves {op.name}, which is no upstream op"))
-        return ir.WalkResult.ADVANCE
+    for node in exported.graph.nodes:
+        has_type = any(isinstance(each, torch.dtype) for each in (*node.args, *node.kwargs.values()))
+        if node.op == "call_function" and not has_type and not float_types(node.all_input_nodes):
+            for dtype in float_types([node]):
+                return dtype
+    return torch.float32
 
+
+def lower(
+    exported: ExportedProgram,
+    origin: str,
+    eager: Callable[..., Sequence[Tensor]],
+    examples: Sequence[Tensor],
+    place: str = "",
+) -> Lowered:
+    """`eager` runs last, when the trace has shown that it draws no random numbers and changes no buffer."""
+    traced = trace(exported, origin, place)
+    _refuse_random_ops(traced, origin)
+    lowered = write_function(traced.module, traced.constants, origin)
+    if not examples:
+        return lowered
     try:
-        module = stateless_fx_import(torch.fx.GraphModule({}, graph), OutputType.LINALG_ON_TENSORS)
-    except TorchMlirCompilerError as error:
-        line = next((line for line in str(error).splitlines() if _NODE.search(line)), summary_of(error))
-        raise refusal(line, _NODE.split(line)[-1].lstrip("0123456789:) ")[:200]) from None
-    left: list[ProgramError] = []
-    module.operation.walk(check)
-    if left:
-        raise left[0]
-    return str(module)
+        inputs = [copy_of(each) for each in examples]
+        arguments = tuple(map(to_numpy, inputs))
+        results = [*eager(*inputs), *(inputs[number] for number in traced.overwritten)]
+    except ProgramError:
+        raise
+    except Exception as error:
+        cause = f"PyTorch fails on the example inputs, so no kernel can be checked against it: {summary_of(error)}"
+        warnings.warn(f"{origin}: {cause}", stacklevel=1)
+        return lowered
+    traced_results = [node.meta["val"] for node in traced.module.graph.output_node().args[0]]
+    got, wanted = ([f"{each.dtype} {list(each.shape)}" for each in side] for side in (traced_results, results))
+    if got != wanted:
+        raise ProgramError(f"{origin}: PyTorch gives {', '.join(wanted)}, but {', '.join(got)} when it traces")
+    return lowered._replace(example=(arguments, tuple(map(to_numpy, results))))
 
 
-def _described(node: Node) -> str:
-    """The op, and the innermost line of the user's code that leads to it."""
-    frames = [frame for frame in _FRAME.findall(node.stack_trace or "") if not frame[0].startswith(_LIBRARIES)]
-    modules = [path for path, _ in node.meta.get("nn_module_stack", {}).values() if path]
-    place = ":".join(frames[-1]) if frames else modules[-1] if modules else node.name
-    return f"{node.target}, at {place},"
+def _refuse_random_ops(traced: Trace, origin: str) -> None:
+    for module in traced.module.modules():
+        for node in module.graph.nodes:  # type: ignore[union-attr]
+            if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+                cause = "it draws random numbers; call module.eval() first if it is training"
+                raise ProgramError(f"{origin}: {node.stack_trace} is refused: {cause}")

@@ -1,0 +1,145 @@
+"""The layers of networks, in primitive ops. Half types are widened wherever PyTorch's kernels do that."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._decomp import decomposition_table
+
+from mlir_rl.importers.pytorch.emit.dtypes import opmath
+
+aten = torch.ops.aten
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """One matrix product, whatever the rank of `x`."""
+    rows, columns = x.reshape(math.prod(x.shape[:-1]), x.shape[-1]), torch.atleast_2d(weight).T
+    product = torch.mm(rows, columns) if bias is None else torch.addmm(bias, rows, columns)
+    return product.reshape((*x.shape[:-1], *weight.shape[:-1]))
+
+
+def _addmm(bias: Tensor, x: Tensor, y: Tensor, beta: Any = 1, alpha: Any = 1) -> Any:
+    return NotImplemented if beta == alpha == 1 else decomposition_table[aten.addmm.default](bias, x, y, beta, alpha)
+
+
+def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Any:
+    """linalg's named ops for groups are two-dimensional."""
+    strides, padding, dilations, transposed, extra, groups = options
+    if x.dim() != 3 or groups == 1:
+        return NotImplemented
+    options = ([*strides, 1], [*padding, 0], [*dilations, 1], transposed, [*extra, 0], groups)
+    return aten.convolution(x.unsqueeze(-1), weight.unsqueeze(-1), bias, *options).squeeze(-1)
+
+
+def _batch_norm(
+    x: Tensor, gain: Tensor | None, bias: Tensor | None, mean: Tensor, variance: Tensor, _: float, epsilon: float
+) -> tuple[Tensor, ...]:
+    """One product and one sum, by factors that are constant."""
+    scale = torch.rsqrt(_widened(variance) + epsilon) * (1 if gain is None else gain)
+    shift = (0 if bias is None else bias) - mean * scale
+    channels = (-1, *[1] * (x.dim() - 2))
+    return (x * scale.reshape(channels) + shift.reshape(channels)).to(x.dtype), x.new_empty(0), x.new_empty(0)
+
+
+def _layer_norm(
+    x: Tensor, shape: Sequence[int], gain: Tensor | None, bias: Tensor | None, epsilon: float
+) -> tuple[Tensor, ...]:
+    axes, count, wide = list(range(-len(shape), 0)), math.prod(shape), _widened(x)
+    mean = wide.sum(axes, keepdim=True) / count
+    centered = wide - mean
+    scale = torch.rsqrt((centered * centered).sum(axes, keepdim=True) / count + epsilon)
+    normal = centered * scale
+    normal = normal if gain is None else normal * gain
+    return tuple(each.to(x.dtype) for each in (normal if bias is None else normal + bias, mean, scale))
+
+
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    if enable_gqa:
+        key, value = (each.repeat_interleave(query.shape[-3] // each.shape[-3], -3) for each in (key, value))
+    scores = (_widened(query) @ _widened(key).mT) * (query.shape[-1] ** -0.5 if scale is None else scale)
+    if is_causal:
+        attn_mask = torch.ones(scores.shape[-2:], dtype=torch.bool).tril()
+    if attn_mask is not None:
+        is_bool = attn_mask.dtype == torch.bool
+        scores = scores + (torch.where(attn_mask, scores.new_zeros(()), -math.inf) if is_bool else attn_mask)
+    # The two clamps make a row that is masked whole give zeros, as in PyTorch.
+    limits = torch.finfo(scores.dtype)
+    shares = torch.exp(scores - scores.amax(-1, keepdim=True).clamp(min=limits.min))
+    shares = shares * shares.sum(-1, keepdim=True).clamp(min=limits.tiny).reciprocal()
+    return (torch.dropout(shares, dropout_p, train=dropout_p > 0) @ _widened(value)).to(value.dtype)
+
+
+def _widened(x: Tensor) -> Tensor:
+    return x.to(opmath(x.dtype))
+
+
+def _hardtanh(x: Tensor, low: Any = -1, high: Any = 1) -> Tensor:
+    if not x.dtype.is_floating_point:
+        low, high = max(int(low), torch.iinfo(x.dtype).min), min(int(high), torch.iinfo(x.dtype).max)
+    return torch.minimum(x.new_full((), high), torch.maximum(x, x.new_full((), low)))
+
+
+def _leaky_relu(x: Tensor, slope: float = 0.01) -> Tensor:
+    zero = x.new_zeros(())
+    return torch.maximum(zero, x) + torch.minimum(zero, x) * slope
+
+
+def _hardswish(x: Tensor) -> Tensor:
+    wide = _widened(x)
+    return (wide * torch.relu(wide + 3).clamp(max=6) / 6).to(x.dtype)
+
+
+def _adaptive_average_pool(x: Tensor, counts: Sequence[int]) -> Tensor:
+    """Uneven windows go one axis at a time: gather each window, and sum what lies inside it."""
+    axes, sizes = range(x.dim() - len(counts), x.dim()), x.shape[-len(counts) :]
+    if not all(counts):
+        return x.new_zeros((*x.shape[: axes[0]], *counts))
+    if not any(size % count for size, count in zip(sizes, counts, strict=True)):
+        pool = aten.avg_pool2d if len(counts) == 2 else aten.avg_pool3d
+        return pool(x, [size // count for size, count in zip(sizes, counts, strict=True)])
+    if len(counts) == 2:
+        return decomposition_table[aten._adaptive_avg_pool2d.default](x, counts)
+    wide = _widened(x)
+    for axis, size, count in zip(axes, sizes, counts, strict=True):
+        numbers = torch.arange(count)[:, None]
+        starts, ends = numbers * size // count, (numbers * size + size + count - 1) // count
+        places = starts + torch.arange(-(-size // count) + 1)
+        windows = wide.movedim(axis, -1)[..., places.clamp(max=size - 1)]
+        wide = (torch.where(places < ends, windows, 0).sum(-1) / (ends - starts)[:, 0]).movedim(-1, axis)
+    return wide.to(x.dtype)
+
+
+def _one_hot(x: Tensor, classes: int = -1) -> Tensor:
+    """The lookup raises for a class that is out of range, which a comparison alone would hide."""
+    if classes < 0:
+        raise ValueError("the number of classes depends on the values in a tensor; give num_classes")
+    numbers = torch.arange(classes)
+    return (numbers.index_select(0, x.flatten()).reshape(*x.shape, 1) == numbers).long()
+
+
+LAYERS: dict[Any, Callable[..., Any]] = {
+    aten.linear.default: _linear,
+    aten.addmm.default: _addmm,
+    aten.convolution.default: _convolution,
+    aten._native_batch_norm_legit_no_training.default: _batch_norm,
+    aten.native_layer_norm.default: _layer_norm,
+    aten.scaled_dot_product_attention.default: _attention,
+    aten.hardtanh.default: _hardtanh,
+    aten.leaky_relu.default: _leaky_relu,
+    aten.hardswish.default: _hardswish,
+    aten._adaptive_avg_pool2d.default: _adaptive_average_pool,
+    aten._adaptive_avg_pool3d.default: _adaptive_average_pool,
+    aten.one_hot.default: _one_hot,
+}

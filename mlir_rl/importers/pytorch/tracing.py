@@ -1,0 +1,150 @@
+"""Tracing an exported program again, into primitive ops that change no tensor in place."""
+
+import re
+import warnings
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._dispatch.python import enable_python_dispatcher
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode, dispatch_functionalize
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx import GraphModule, Interpreter, Node
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.fx.traceback import preserve_node_meta
+
+from mlir_rl.errors import ProgramError
+from mlir_rl.importers.isolation import summary_of
+from mlir_rl.importers.pytorch.decompositions import decompositions
+from mlir_rl.importers.pytorch.emit.graph import problem_with
+from mlir_rl.importers.pytorch.layers import LAYERS
+
+aten = torch.ops.aten
+CHANGES_STATE = "call module.eval() first if it is training, or else pass that tensor as an input"
+_FRAME = re.compile(r'File "([^"]+)", line ([0-9]+)')
+_LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
+_STANDARD_LIBRARY = Path(warnings.__file__).parent
+_ACTIVATIONS = {
+    getattr(aten, f"{name}_").default
+    for name in (
+        "relu",
+        "relu6",
+        "hardtanh",
+        "leaky_relu",
+        "elu",
+        "selu",
+        "celu",
+        "silu",
+        "mish",
+        "hardswish",
+        "hardsigmoid",
+    )
+}
+
+
+class Trace(NamedTuple):
+    module: GraphModule
+    """Takes the constants and then the user's tensors. Each node's `stack_trace` names the user's op and its place."""
+    constants: dict[str, Tensor]
+    overwritten: list[int]
+    """The user's tensors whose new values follow the outputs."""
+
+
+def trace(exported: ExportedProgram, origin: str, place: str = "") -> Trace:
+    """`place` is for ops that have none of their own."""
+    stored: dict[Any, Any] = {**exported.state_dict, **exported.constants}
+    specs = dict(zip(exported.graph.find_nodes(op="placeholder"), exported.graph_signature.input_specs, strict=True))
+    constants = {node: stored[spec.target] for node, spec in specs.items() if torch.is_tensor(stored.get(spec.target))}
+    inputs = [node for node, spec in specs.items() if spec.kind == InputKind.USER_INPUT]
+    for node in inputs:
+        _check_input(node, origin)
+    inputs = [node for node in inputs if torch.is_tensor(node.meta.get("val"))]
+    overwritten: list[int] = []
+
+    def run(*tensors: Tensor) -> list[Tensor]:
+        given = dict(zip([*constants, *inputs], tensors, strict=True))
+        before = {node: _unwrapped(tensor) for node, tensor in given.items()}
+        interpreter = _Interpreter(exported.graph_module, origin, place)
+        results = interpreter.run(*(given.get(node, node.meta.get("val")) for node in specs))
+        outputs, by_name = [], {spec.target or node.name: node for node, spec in specs.items()}
+        for result, spec in zip(results, exported.graph_signature.output_specs, strict=True):
+            if spec.kind != OutputKind.USER_OUTPUT and spec.target in by_name:
+                given[by_name[spec.target]] = result
+            elif torch.is_tensor(result):
+                outputs.append(result)
+        for node in (node for node, tensor in given.items() if _unwrapped(tensor) is not before[node]):
+            if node in constants:
+                raise ProgramError(f"{origin}: a call changes {specs[node].target}; {CHANGES_STATE}")
+            if any(each is given[node] for each in outputs):
+                continue
+            if all(user.target in _ACTIVATIONS for user in node.users):  # These work in place only to save memory.
+                warnings.warn(f"{origin}: an activation overwrites an input, which the kernel does not", stacklevel=1)
+            else:
+                overwritten.append(inputs.index(node))
+        if not outputs and not overwritten:
+            raise ProgramError(f"{origin}: it gives no tensor")
+        return [*outputs, *(given[inputs[number]] for number in overwritten)]
+
+    with FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv()):
+        likes = [*constants.values(), *(node.meta["val"] for node in inputs)]
+        fakes = [torch.empty(each.shape, dtype=each.dtype) for each in likes]
+    with preserve_node_meta(), enable_python_dispatcher():
+        module = make_fx(dispatch_functionalize(run, FunctionalTensorMode()), decompositions(), "fake")(*fakes)
+    return Trace(
+        module, {node.name: tensor.detach().cpu().contiguous() for node, tensor in constants.items()}, overwritten
+    )
+
+
+def is_users_file(path: str) -> bool:
+    return not path.startswith((*_LIBRARIES, "<eval_with_key>")) and Path(path).parent != _STANDARD_LIBRARY
+
+
+def _check_input(node: Node, origin: str) -> None:
+    value = node.meta.get("val")
+    if isinstance(value, torch.SymInt) or (torch.is_tensor(value) and not all(isinstance(n, int) for n in value.shape)):
+        raise ProgramError(f"{origin}: the input {node.name} has a dynamic shape; export it with fixed sizes")
+    if torch.is_tensor(value) and (cause := problem_with(value)):
+        raise ProgramError(f"{origin}: the input {node.name} is refused: {cause}")
+
+
+def _unwrapped(tensor: Any) -> Tensor:
+    """The traced value, which is another one once the tensor or a view of it has been written."""
+    return FunctionalTensor.from_functional(tensor)  # type: ignore[no-untyped-call]
+
+
+class _Interpreter(Interpreter):
+    def __init__(self, module: GraphModule, origin: str, place: str) -> None:
+        super().__init__(module)
+        self.extra_traceback = False
+        self._origin, self._place = origin, place
+
+    def run_node(self, node: Node) -> Any:
+        if node.op != "call_function":
+            value = super().run_node(node)
+            if isinstance(value, GraphModule):
+                return lambda *inputs: _Interpreter(value, self._origin, self._place).run(*inputs)
+            return value
+        described = node.meta.setdefault("described", self._described(node))
+        node.stack_trace = described  # The nodes that it becomes inherit this.
+        try:
+            return super().run_node(node)
+        except ProgramError:
+            raise
+        except Exception as error:
+            raise ProgramError(f"{self._origin}: {described} is refused: {summary_of(error)}") from error
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        # PyTorch would take these apart in its own way before a table of decompositions sees them.
+        if target in LAYERS and target._can_decompose():
+            target = LAYERS[target]
+        return target(*args, **kwargs)
+
+    def _described(self, node: Node) -> str:
+        """The op, and the innermost line of the user's code that leads to it."""
+        frames = [frame for frame in _FRAME.findall(node.stack_trace or "") if is_users_file(frame[0])]
+        modules = [path for path, _ in node.meta.get("nn_module_stack", {}).values() if path]
+        return f"{node.target}, at {':'.join(frames[-1]) if frames else self._place or (modules or [node.name])[-1]},"
