@@ -1,5 +1,6 @@
 """Small conveniences over the MLIR Python bindings."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -9,11 +10,15 @@ from mlir.dialects.transform import interpreter
 from mlir.passmanager import PassManager
 
 from mlir_rl.errors import ProgramError
+from mlir_rl.ir.legacy import modernized, spelling_hint
+from mlir_rl.ir.screening import Generated, place_in_text, screen
 from mlir_rl.ir.size import check_text
 
 TAG = "tag"
 ANY_OP = "!transform.any_op"
-_DIALECTS = ["arith", "bufferization", "func", "linalg", "llvm", "memref", "tensor"]
+_SIGN_ERROR = re.compile(r"must be .*signless.* '[^']*\b(\d+x)*[su]i\d")
+_SIGNED_ARITHMETIC = re.compile(r"(linalg\.(?!broadcast|copy|fill|generic|map|transpose)\w+)[^(]*\([^)]*[x<][su]i\d")
+_DIALECTS = ["arith", "bufferization", "func", "linalg", "llvm", "memref", "scf", "tensor"]
 
 
 @contextmanager
@@ -27,10 +32,27 @@ def fresh_context() -> Iterator[None]:
 def parse(code: str, origin: str) -> ir.Module:
     """Parse and verify a user's text in the current context."""
     check_text(code, origin)
+    if not isinstance(code, Generated):
+        code = modernized(code.removeprefix("\ufeff"))
+        screen(code, origin)
     try:
         return ir.Module.parse(code)
     except ir.MLIRError as error:
-        raise ProgramError(describe(error, origin)) from None
+        raise ProgramError(_explained(error, code, origin)) from None
+
+
+def _explained(error: ir.MLIRError, code: str, origin: str) -> str:
+    """The parser's message, with the cure where a common cause shows."""
+    for first in error.error_diagnostics[:1]:
+        is_placed = first.location.is_a_file() and first.location.filename == "-"
+        if _SIGN_ERROR.search(first.message):
+            # The body of a named op has no place in the text.
+            if not is_placed and (op := _SIGNED_ARITHMETIC.search(code)):
+                origin = f"{place_in_text(code, op.start(), origin)}: {op[1]}"
+            return f"{describe(error, origin)}; convert to signless integers with tensor.bitcast first"
+        if is_placed:
+            return describe(error, origin) + spelling_hint(code.split("\n")[first.location.start_line - 1])
+    return describe(error, origin)
 
 
 def describe(error: ir.MLIRError, origin: str) -> str:
@@ -43,8 +65,10 @@ def describe(error: ir.MLIRError, origin: str) -> str:
 def place(location: ir.Location, origin: str) -> str:
     while location.is_a_callsite():
         location = location.callee
-    if location.is_a_file() and location.filename == "-":
-        return f"{origin}:{location.start_line}:{location.start_col}"
+    if location.is_a_file():
+        # An op may carry the place in the file that it was generated from.
+        line = f"{location.start_line}:{location.start_col}"
+        return f"{origin}:{line}" if location.filename == "-" else f"{origin} (from {location.filename}:{line})"
     return origin
 
 

@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from mlir_rl.ir.screening import Generated
+
 Shape = tuple[int, ...]
 _NEGATIVE_INFINITY = {"f32": "0xFF800000", "f64": "0xFFF0000000000000"}
 
@@ -47,7 +49,9 @@ class Builder:
         arguments = ", ".join(f"{value.name}: {value.type}" for value in self._arguments)
         lines = [*self._lines, f"return {_typed(results)}" if results else "return"]
         body = "".join(f"  {line}\n" for line in lines)
-        return f"func.func @main({arguments}) -> ({', '.join(value.type for value in results)}) {{\n{body}}}\n"
+        return Generated(
+            f"func.func @main({arguments}) -> ({', '.join(value.type for value in results)}) {{\n{body}}}\n"
+        )
 
     def define(self, shape: Shape, op: str) -> Value:
         """Append an op with one result. `$T` in it stands for that result's type."""

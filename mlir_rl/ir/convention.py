@@ -12,12 +12,14 @@ from mlir_rl.ir.bindings import (
     defined_by,
     defining_op,
     is_linalg,
+    place,
     shape_and_element,
     users,
 )
 from mlir_rl.ir.harness import strip_harness
 from mlir_rl.ir.signature import DTYPES, Buffer, Signature
 from mlir_rl.ir.signless import SIGN_CASTS
+from mlir_rl.ir.support import check_types
 
 KERNEL = "kernel"
 WEIGHT_NAME = "weight"
@@ -86,9 +88,12 @@ def _weight_name(value: ir.Value) -> str | None:
 
 def _buffer(value: ir.Value, origin: str, seed: int | None = None) -> Buffer:
     shape, element = shape_and_element(value.type)
+    is_argument = defining_op(value) is None
+    op = value.owner.owner.operation if is_argument else value.owner.operation
+    check_types(op, [value.type], origin)
+    origin = place(op.location, origin)
     if str(element) not in DTYPES:
         raise ProgramError(f"{origin}: {value.type} has no NumPy counterpart; use one of {', '.join(DTYPES)}")
-    is_argument = defining_op(value) is None
     if is_argument and isinstance(value.type, ir.MemRefType) and value.type != ir.MemRefType.get(shape, element):
         raise ProgramError(f"{origin}: the argument {value.type} has a layout; pass a dense memref")
     return Buffer(shape, str(element), seed)
@@ -114,7 +119,7 @@ def _drop_unread_inits(block: ir.Block) -> None:
         for position in range(input_count(op), len(op.operands)):
             type_ = op.operands[position].type
             if isinstance(type_, ir.RankedTensorType) and not reads_operand(op, position):
-                with ir.InsertionPoint(op):
+                with ir.InsertionPoint(op), op.location:
                     op.operands[position] = create("tensor.empty", result=type_)
 
 

@@ -6,30 +6,18 @@ from mlir import ir
 
 from mlir_rl.errors import ProgramError
 from mlir_rl.ir.bindings import (
-    ANY_OP,
     TAG,
     body_of,
-    create,
-    is_linalg,
     linalg_ops,
     place,
     run_passes,
-    run_transform,
-    segments,
     walk,
 )
+from mlir_rl.ir.bounds import check_divisors
+from mlir_rl.ir.harness import return_printed
+from mlir_rl.ir.rewrites import add_copies, decompose
+from mlir_rl.ir.shapes import is_dynamic, make_static
 from mlir_rl.ir.size import check_inlined
-
-# These ops are no single loop nest: tiling softmax along its axis, for one, changes its result.
-_DECOMPOSITIONS = {
-    "linalg.softmax": f"transform.structured.decompose_interface %op : ({ANY_OP}) -> {ANY_OP}",
-    "linalg.pack": f'%typed = transform.cast %op : {ANY_OP} to !transform.op<"linalg.pack">\n'
-    'transform.structured.lower_pack %typed : (!transform.op<"linalg.pack">) -> (!transform.op<"tensor.pad">, '
-    '!transform.op<"tensor.expand_shape">, !transform.op<"linalg.transpose">)',
-    "linalg.unpack": f'%typed = transform.cast %op : {ANY_OP} to !transform.op<"linalg.unpack">\n'
-    'transform.structured.lower_unpack %typed : (!transform.op<"linalg.unpack">) -> (!transform.op<"tensor.empty">, '
-    '!transform.op<"linalg.transpose">, !transform.op<"tensor.collapse_shape">, !transform.op<"tensor.extract_slice">)',
-}
 
 
 def isolate_entry(module: ir.Module, entry: str | None, origin: str) -> ir.Operation:
@@ -47,11 +35,15 @@ def isolate_entry(module: ir.Module, entry: str | None, origin: str) -> ir.Opera
     kept = _functions(module)
     sizes = {name: len(walk(each)) for name, each in kept.items()}
     check_inlined(sizes, {name: _callees(each) for name, each in kept.items()}, entry, origin)
+    for each in kept.values():
+        check_divisors(each, origin)
     run_passes(module, "inline{default-pipeline=},symbol-dce")
-    _check_static(function, origin)
-    _decompose(function, origin)
+    _lift_branches(function, origin)
+    return_printed(function)
+    make_static(function, origin)
+    decompose(function, origin)
     if not linalg_ops(function):
-        _add_copies(function)
+        add_copies(function)
     tag_ops(function)
     return function
 
@@ -59,28 +51,6 @@ def isolate_entry(module: ir.Module, entry: str | None, origin: str) -> ir.Opera
 def tag_ops(function: ir.Operation) -> None:
     for number, op in enumerate(linalg_ops(function)):
         op.attributes[TAG] = ir.StringAttr.get(f"operation_{number}", function.context)
-
-
-def _add_copies(function: ir.Operation) -> None:
-    """Every program has an op to schedule. One that only moves data gets a copy into each result."""
-    terminator = body_of(function).operations[-1].operation
-    with ir.InsertionPoint(terminator), terminator.location:
-        for position, value in enumerate(list(terminator.operands)):
-            if isinstance(value.type, ir.RankedTensorType):
-                terminator.operands[position] = _copy(value)
-        if not linalg_ops(function):
-            # It gives only scalars and memrefs, so its op is a copy that nothing reads.
-            zero = ir.Attribute.parse("dense<0.0> : tensor<f32>")
-            _copy(create("arith.constant", result=zero.type, value=zero))
-
-
-def _copy(tensor: ir.Value) -> ir.Value:
-    empty, element = create("tensor.empty", result=tensor.type), tensor.type.element_type
-    op = ir.Operation.create("linalg.copy", [tensor.type], [tensor, empty], segments(1, 1), regions=1)
-    block = op.regions[0].blocks.append(element, element)
-    with ir.InsertionPoint(block):
-        create("linalg.yield", [block.arguments[0]])
-    return op.result
 
 
 def _functions(module: ir.Module) -> dict[str, ir.Operation]:
@@ -111,10 +81,15 @@ def _default_entry(functions: dict[str, ir.Operation], origin: str) -> str:
             seen.update(callers[name])
         else:
             outermost.add(name)
-    if len(outermost) == 1:
-        return outermost.pop()
-    if "main" in functions:
+    static = {name for name in outermost if _has_static_arguments(functions[name])}
+    if "main" in functions and (len(outermost) != 1 or not static):
         return "main"
+    # A function of `?` sizes gets them from its caller.
+    called = {callee for function in functions.values() for callee in _callees(function)}
+    drivers = {name for name, each in functions.items() if _callees(each) and _has_static_arguments(each)} - called
+    for choices in (static or drivers, outermost):
+        if len(choices) == 1:
+            return choices.pop()
     raise ProgramError(f"{origin}: choose an entry function among {_listed(functions)}")
 
 
@@ -135,25 +110,12 @@ def _callees(function: ir.Operation) -> list[str]:
     return [op.attributes["callee"].value for op in walk(function) if op.name == "func.call"]
 
 
-def _check_static(function: ir.Operation, origin: str) -> None:
-    type_ = function.attributes["function_type"].value
-    typed = [(function, [*type_.inputs, *type_.results])]
-    typed += [(op, [value.type for value in op.operands]) for op in walk(function) if is_linalg(op)]
-    for op, types in typed:
-        for shaped in types:
-            if isinstance(shaped, ir.ShapedType) and not shaped.has_static_shape:
-                raise ProgramError(f"{place(op.location, origin)}: {shaped} has a dynamic shape; give every size")
+def _has_static_arguments(function: ir.Operation) -> bool:
+    return not any(map(is_dynamic, function.attributes["function_type"].value.inputs))
+
+
+def _lift_branches(function: ir.Operation, origin: str) -> None:
+    if len(function.regions[0].blocks) > 1:
+        run_passes(function, "lift-cf-to-scf")
     if len(function.regions[0].blocks) > 1 or body_of(function).operations[-1].operation.name != "func.return":
         raise ProgramError(f"{place(function.location, origin)}: branches between blocks are not supported; use scf")
-
-
-def _decompose(function: ir.Operation, origin: str) -> None:
-    for name in sorted({op.name for op in linalg_ops(function)} & _DECOMPOSITIONS.keys()):
-        script = (
-            f'%all = transform.structured.match ops{{["{name}"]}} in %root : ({ANY_OP}) -> {ANY_OP}\n'
-            f"transform.foreach %all : {ANY_OP} {{\n^bb0(%op: {ANY_OP}):\n{_DECOMPOSITIONS[name]}\n}}"
-        )
-        try:
-            run_transform(function, script)
-        except ValueError as error:
-            raise ProgramError(f"{origin}: {name} cannot be broken into loop nests: {error}") from None

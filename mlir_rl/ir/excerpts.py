@@ -19,6 +19,7 @@ from mlir_rl.ir.bindings import (
 from mlir_rl.ir.convention import reads_operand
 from mlir_rl.ir.generic import outer_values
 from mlir_rl.ir.program import Program
+from mlir_rl.ir.screening import Generated
 
 
 def excerpts(program: Program, groups: Sequence[Sequence[str]]) -> list[str]:
@@ -68,7 +69,7 @@ def _excerpt(ops: list[ir.Operation], constants: set[ir.Value]) -> str:
         create("func.return", results)
     type_ = ir.FunctionType.get([each.type for each in block.arguments], [each.type for each in results])
     function.attributes["function_type"] = ir.TypeAttr.get(type_)
-    return str(module)
+    return Generated(module)
 
 
 def _is_uniform(constant: ir.Value) -> bool:

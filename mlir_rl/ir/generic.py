@@ -101,7 +101,7 @@ class Generic:
         for access in self.accesses:
             if access.type not in _ELEMENTS:
                 raise UnschedulableError(f"it works on {access.type}")
-            if any(_divides_negative(index, extents) for index in access.indices):
+            if any(divides_negative(index, extents) for index in access.indices):
                 raise UnschedulableError(f"{access} divides an index that can be negative")
 
     def _check_overlap(self) -> None:
@@ -156,8 +156,8 @@ def _check_scalar(type_: ir.Type) -> None:
         raise UnschedulableError(f"its body works on {shape_and_element(type_)[1]}")
 
 
-def _divides_negative(index: Index, extents: Sequence[int]) -> bool:
-    return any(t.inner.bounds(extents)[0] < 0 or _divides_negative(t.inner, extents) for t, _ in index.digits)
+def divides_negative(index: Index, extents: Sequence[int]) -> bool:
+    return any(t.inner.bounds(extents)[0] < 0 or divides_negative(t.inner, extents) for t, _ in index.digits)
 
 
 def _index(expr: ir.AffineExpr) -> Index:

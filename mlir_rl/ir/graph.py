@@ -10,6 +10,7 @@ from mlir import ir
 from mlir_rl.errors import ProgramError
 from mlir_rl.ir.aliasing import allocation_of
 from mlir_rl.ir.bindings import TAG, body_of, defining_op, place, shape_and_element, tagged_ops, users
+from mlir_rl.ir.bounds import access_refusal
 from mlir_rl.ir.expr import Tensor
 from mlir_rl.ir.generic import Generic, UnschedulableError, outer_values
 from mlir_rl.ir.operation import Operation
@@ -40,6 +41,8 @@ def read_graph(function: ir.Operation, signature: Signature, names: Mapping[str,
             generic = Generic(op, tensor_of)
         except UnschedulableError as error:
             raise ProgramError(f"{place(op.location, origin)}: {error}") from None
+        if cause := access_refusal(generic):
+            raise ProgramError(f"{place(op.location, origin)}: {names[tag]}: {cause}")
         try:
             compute, obstacle = generic.compute(), None
         except UnschedulableError as error:

@@ -23,14 +23,17 @@ from mlir_rl.ir.bindings import (
     run_transform,
     tagged_ops,
 )
+from mlir_rl.ir.bounds import check_constant_operands
 from mlir_rl.ir.convention import KERNEL, adopt_convention
 from mlir_rl.ir.entry import isolate_entry, tag_ops
 from mlir_rl.ir.expr import Tensor
 from mlir_rl.ir.graph import read_graph
 from mlir_rl.ir.operation import Operation
+from mlir_rl.ir.screening import Generated
 from mlir_rl.ir.signature import Signature
 from mlir_rl.ir.signless import without_signs
 from mlir_rl.ir.size import check_loops
+from mlir_rl.ir.support import check_supported, check_types, keep_needed_globals
 from mlir_rl.ir.weights import (
     Example,
     Weights,
@@ -72,7 +75,7 @@ class Program:
 
     @classmethod
     def from_text(cls, code: str, entry: str | None = None, name: str = "program") -> Program:
-        return _read(code.removeprefix("\ufeff"), entry, name, name, {})
+        return _read(code, entry, name, name, {})
 
     def save(self, path: AnyPath) -> None:
         """Write the text, and beside it any weights, for `from_file`."""
@@ -106,7 +109,7 @@ class Program:
 
     def __reduce__(self) -> tuple[object, ...]:
         # Reading the text again is quick, and pickle would recurse through deep bodies.
-        return _read, (self.code, None, self.name, self.origin, self.weight_source)
+        return _read, (Generated(self.code), None, self.name, self.origin, self.weight_source)
 
     def __deepcopy__(self, memo: object) -> Program:
         return self
@@ -120,18 +123,26 @@ def _read(text: str, entry: str | None, name: str, origin: str, weights: Weights
             code = str(module)
             check_resources(module, code, origin)
             names = {tag: op.name for tag, op in tagged_ops(function).items()}
+            check_types(function, _boundary_types(function), origin)
             _generalize(function, origin)
             check_loops(linalg_ops(function), origin)
             signature = adopt_convention(function, origin)
             _drop_names(module, function)
-            content = str(module)
-            module = without_signs(module, content)
+            digest = hashlib.sha256(str(module).encode()).hexdigest()
+            check_supported(function, names, origin)
+            check_constant_operands(function, origin)
+            keep_needed_globals(module, function, origin)
+            module = without_signs(module)
             kernel = ir.SymbolTable(module.operation)[KERNEL].operation
             operations, escaping, constants = read_graph(kernel, signature, names, origin)
         except ir.MLIRError as error:
             raise ProgramError(describe(error, origin)) from None
-        digest = hashlib.sha256(content.encode()).hexdigest()
         return Program(name, origin, code, operations, signature, str(module), digest, escaping, constants, weights)
+
+
+def _boundary_types(function: ir.Operation) -> list[ir.Type]:
+    type_ = function.attributes["function_type"].value
+    return [*type_.inputs, *type_.results]
 
 
 def _generalize(function: ir.Operation, origin: str) -> None:
@@ -144,7 +155,7 @@ def _generalize(function: ir.Operation, origin: str) -> None:
     )
     for op in linalg_ops(function):
         if op.name != "linalg.generic":
-            raise ProgramError(f"{place(op.location, origin)}: {op.name} cannot be lowered to loops")
+            raise ProgramError(f"{place(op.location, origin)}: {op.name} is not supported: it is no loop nest")
     tag_ops(function)
 
 

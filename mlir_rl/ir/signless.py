@@ -16,13 +16,19 @@ def signless(text: str) -> str:
     return _SIGN.sub(r"\1", text)
 
 
-def without_signs(module: ir.Module, printed: str) -> ir.Module:
+def without_signs(module: ir.Module) -> ir.Module:
     """The module with signless integers, less the casts that then do nothing."""
-    if (text := signless(printed)) != printed:
-        module = ir.Module.parse(text)
+    types = {value.type for op in walk(module) for value in (*op.operands, *op.results, *_arguments(op))}
+    if any(signless(f" {type_}") != f" {type_}" for type_ in types):
+        # With its locations, so that later errors still point into the user's text.
+        module = ir.Module.parse(signless(module.operation.get_asm(enable_debug_info=True)))
     for op in walk(module):
         if op.name in SIGN_CASTS and [each.type for each in op.operands] == [each.type for each in op.results]:
             for result, operand in zip(op.results, op.operands, strict=True):
                 result.replace_all_uses_with(operand)
             op.erase()
     return module
+
+
+def _arguments(op: ir.Operation) -> list[ir.Value]:
+    return [value for region in op.regions for block in region.blocks for value in block.arguments]
