@@ -1,6 +1,7 @@
-"""How long a network takes to load, and how loading and an episode grow with a program's length."""
+"""How long a network takes to load, and how loading, an episode and compiling grow with a program's length."""
 
 import argparse
+import time
 import timeit
 import tracemalloc
 from collections.abc import Callable
@@ -11,6 +12,7 @@ from random import Random
 from mlir_rl.benchmarks import layers
 from mlir_rl.benchmarks.sources import select
 from mlir_rl.cli.output import print_table
+from mlir_rl.compiler.kernel import compile
 from mlir_rl.env.actions import default_menu
 from mlir_rl.env.observation import Observer
 from mlir_rl.ir.builder import Builder
@@ -26,6 +28,44 @@ def chain(length: int) -> str:
     for _ in range(length):
         value = layers.relu(build, layers.linear(build, value, 256))
     return build.text(value)
+
+
+def elementwise_chain(length: int) -> str:
+    """Every op reads the argument. The ops are drawn at random, so that no stretch of them repeats."""
+    build, random = Builder(), Random(0)
+    value = first = build.argument(8, 8)
+    for _ in range(length):
+        value = build.named(random.choice(["add", "sub", "mul", "max"]), [value, first], build.empty((8, 8)))
+    return build.text(value)
+
+
+def matmul_chain(length: int) -> str:
+    """A fill and a matmul for each layer, of random widths."""
+    build, random = Builder(has_weights=True), Random(0)
+    value = build.argument(32, 32)
+    for _ in range(length // 2):
+        width = random.choice([32, 48, 64, 96])
+        value = build.named("matmul", [value, build.parameter(value.shape[1], width)], build.filled((32, width)))
+    return build.text(value)
+
+
+def compile_seconds(text: str, step: str) -> float:
+    """CPU time, with `step` as the schedule of every op."""
+    program = Program.from_text(text)
+    schedule = "; ".join(f"{tag}: {step}" for tag in reversed(list(program.operations))) if step else None
+    start = time.process_time()
+    compile(program, schedule)
+    return time.process_time() - start
+
+
+def print_compile_times() -> None:
+    compile_seconds(elementwise_chain(2), "")  # the first one pays for starting LLVM
+    rows = []
+    for name, write in (("elementwise", elementwise_chain), ("matmuls with fills", matmul_chain)):
+        for step in ("", "vectorize(d1=8)"):
+            short, long = (compile_seconds(write(length), step) for length in (100, 1000))
+            rows.append((name, step or "none", f"{short:.2f}", f"{long:.2f}", f"{long / short:.1f}"))
+    print_table(("compiling a chain", "schedule", "100 ops (CPU s)", "1,000 ops (CPU s)", "ratio"), rows)
 
 
 def episodes(program: Program, count: int) -> None:
@@ -67,6 +107,7 @@ def main() -> None:
     titles = ("loading (s)", "an episode (s)", "Python's peak memory (MB)")
     rows = [(t, f"{a:.3g}", f"{b:.3g}", f"{b / a:.1f}") for t, a, b in zip(titles, *figures, strict=True)]
     print_table(("", f"{4 * options.layers} ops", f"{40 * options.layers} ops", "ratio"), rows)
+    print_compile_times()
 
 
 if __name__ == "__main__":
