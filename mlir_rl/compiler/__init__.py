@@ -1,1 +1,3 @@
-"""From a scheduled program to native code."""
+from mlir_rl import libllvm
+
+libllvm.preload()

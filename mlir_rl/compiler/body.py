@@ -86,7 +86,9 @@ def fold(emit: Emitter, combiner: Apply, vectors: Sequence[Value]) -> Value:
     while len(pending) > 1:
         pending = [*pending[2:], combine(emit, combiner, pending[:2])]
     total = pending[0]
-    while total.width > 1:
+    while total.width > 2:
         half = total.width // 2
         total = combine(emit, combiner, [emit.shuffle(total, total, range(start, start + half)) for start in (0, half)])
-    return Value(emit.op(f"vector.extract {total.name}[0] : {total.element} from {total.type}"), total.element)
+    # The last step is on scalars, since a shuffle down to one lane can abort LLVM's VectorCombine pass.
+    lanes = (emit.op(f"vector.extract {total.name}[{lane}] : {total.element} from {total.type}") for lane in (0, 1))
+    return combine(emit, combiner, [Value(name, total.element) for name in lanes])

@@ -76,17 +76,19 @@ def compiling(origin: str) -> Iterator[None]:
 
 def load(module: ir.Module, parallel: bool) -> ExecutionEngine:
     if avx2_only():
-        _limit_to_avx2(module)
+        compile_for(module, "x86-64-v3", ["+avx2", "+fma"])
     engine = ExecutionEngine(module, opt_level=3, enable_pic=True)
     for name, address in openmp.entry_points().items() if parallel else ():
         engine.raw_register_runtime(name, ctypes.c_void_p(address))
     return engine
 
 
-def _limit_to_avx2(module: ir.Module) -> None:
+def compile_for(module: ir.Module, cpu: str, features: Sequence[str]) -> None:
+    """Name another CPU than this one."""
+    listed = ", ".join(f'"{feature}"' for feature in features)
     for function in (op.operation for op in module.body.operations):
         if function.name == "llvm.func" and len(function.regions[0].blocks):
-            function.attributes["target_cpu"] = ir.StringAttr.get("x86-64-v3")
-            function.attributes["target_features"] = ir.Attribute.parse('#llvm.target_features<["+avx2", "+fma"]>')
+            function.attributes["target_cpu"] = ir.StringAttr.get(cpu)
+            function.attributes["target_features"] = ir.Attribute.parse(f"#llvm.target_features<[{listed}]>")
             # The JIT adds a wrapper for each function, and compiles those for this CPU.
             function.attributes["no_inline"] = ir.UnitAttr.get()

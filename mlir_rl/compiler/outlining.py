@@ -26,6 +26,7 @@ def outline(module: ir.Module, kernel: ir.Operation) -> None:
     last_use = {value: number for number, (_, values) in enumerate(needs) for value in values}
     current: dict[ir.Value, ir.Value] = {}
     names: dict[str, str] = {}
+    duplicates = []
     start = nests = busy_until = 0
     for number, op in enumerate(ops):
         nests += _is_nest(op)
@@ -37,17 +38,17 @@ def outline(module: ir.Module, kernel: ir.Operation) -> None:
             results = [value for each in ops[part] for value in each.results if last_use.get(value, 0) > number]
             function, arguments = _write_part(module, ops[part], needs[part], results)
             # The layers of a network often repeat, and equal parts are compiled once.
-            name = names.setdefault(function.get_asm(use_local_scope=True), f"part.{start}")
+            name = names.setdefault(function.get_asm(use_local_scope=True, print_generic_op_form=True), f"part.{start}")
             if name == f"part.{start}":
                 function.attributes["sym_name"] = ir.StringAttr.get(name)
             else:
-                function.erase()
+                duplicates.append(function)  # later ops still use its values
             callee, operands = ir.FlatSymbolRefAttr.get(name), [current.get(value, value) for value in arguments]
             with ir.InsertionPoint(terminator):
                 call = ir.Operation.create("func.call", [each.type for each in results], operands, {"callee": callee})
             current.update(zip(results, call.results, strict=True))
             start, nests = number + 1, 0
-    for op in reversed(repeated):
+    for op in (*duplicates, *reversed(repeated)):
         op.erase()
 
 

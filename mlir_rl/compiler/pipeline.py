@@ -7,7 +7,7 @@ from itertools import accumulate
 from mlir import ir
 
 from mlir_rl.compiler.bufferize import bufferize
-from mlir_rl.compiler.builtins import add_bf16_rounding
+from mlir_rl.compiler.builtins import add_builtins
 from mlir_rl.compiler.expansion import expand_arithmetic
 from mlir_rl.compiler.faults import WORD_TYPE, Faults
 from mlir_rl.compiler.guards import insert_guards
@@ -98,8 +98,7 @@ def apply_schedule(state: State, target: Target) -> Scheduled:
     functions = [op.operation for op in parsed.body.operations][1:]
     for op in functions:
         module.body.append(op)
-    if "bf16" in state.program.kernel_code:
-        add_bf16_rounding(module)
+    add_builtins(module, state.program.kernel_code)
     return Scheduled(module, kernel, functions, sum(slots) + ALIGNMENT, kept_bytes > 0)
 
 

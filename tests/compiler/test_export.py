@@ -40,7 +40,9 @@ static double a[19 * 40], b[40 * 33], c[19 * 33], once[19 * 33], twice[19 * 33];
 int main(void) {
   if (!fread(a, sizeof a, 1, stdin) || !fread(b, sizeof b, 1, stdin) || !fread(c, sizeof c, 1, stdin)) return 1;
   mlir_rl_first(a, b, c, once, aligned_alloc(64, MLIR_RL_FIRST_WORKSPACE_BYTES));
-  mlir_rl_2_nd___(a, b, once, twice, aligned_alloc(64, MLIR_RL_2_ND____WORKSPACE_BYTES));
+  void *workspace = aligned_alloc(64, MLIR_RL_2_ND____WORKSPACE_BYTES);
+  mlir_rl_2_nd___(a, b, once, twice, memset(workspace, 0xFF, MLIR_RL_2_ND____WORKSPACE_BYTES));
+  if (mlir_rl_2_nd____fault(workspace)) return 1;
   return !fwrite(twice, sizeof twice, 1, stdout);
 }
 """
@@ -65,6 +67,42 @@ def test_two_kernels_link_into_one_c_program(tmp_path):
     assert_close(np.frombuffer(output).reshape(19, 33), c + 2 * a @ b)
     assert str(Schedule.parse((tmp_path / "first" / "schedule.txt").read_text())).endswith("vectorize(d1=16, d0=4)")
     assert "omp.parallel" in (tmp_path / "second" / "scheduled.mlir").read_text()
+
+
+LOOKUP = """func.func @main(%table: tensor<3xbf16>, %at: tensor<1xindex>) -> tensor<1xf16> {
+  %e = tensor.empty() : tensor<1xf16>
+  %r = linalg.map ins(%at : tensor<1xindex>) outs(%e : tensor<1xf16>) (%i: index, %unused: f16) {
+    %v = tensor.extract %table[%i] : tensor<3xbf16>
+    %wide = arith.extf %v : bf16 to f64
+    %half = arith.truncf %wide : f64 to f16
+    linalg.yield %half : f16
+  }
+  return %r : tensor<1xf16>
+}"""
+LOOKUP_IN_C = """
+#include <stdio.h>
+#include "one/kernel.h"
+#include "two/kernel.h"
+
+int main(void) {
+  static _Alignas(64) char workspace[MLIR_RL_ONE_WORKSPACE_BYTES];
+  const uint16_t table[] = {0x3F80, 0x4000, 0x4040};
+  const int64_t bad = 3, good = 2;
+  _Float16 result;
+  mlir_rl_one(table, &bad, &result, workspace);
+  printf("%d ", mlir_rl_one_fault(workspace));
+  mlir_rl_two(table, &good, &result, workspace);
+  printf("%d %g", mlir_rl_two_fault(workspace), (double)result);
+}
+"""
+
+
+def test_a_c_caller_passes_bf16_and_sees_a_fault(tmp_path):
+    for name in ("one", "two"):
+        exported(Program.from_text(LOOKUP, name=name), "", tmp_path / name)
+    (tmp_path / "main.c").write_text(LOOKUP_IN_C)
+    subprocess.run(["cc", "-Wall", "-Werror", "main.c", "one/kernel.o", "two/kernel.o"], cwd=tmp_path, check=True)
+    assert subprocess.check_output([tmp_path / "a.out"], text=True) == "1 0 3"
 
 
 @pytest.mark.parametrize(

@@ -159,3 +159,14 @@ def test_a_long_program_is_right_in_parts():
         want = -2 * x - want if step % 3 else x + want
     got = mlir_rl.compile(Program.from_text(build.text(total, build.map([shared], "arith.negf %a"))))(x)
     np.testing.assert_array_equal(got, [want, x])
+
+
+def test_equal_parts_pass_scalars_on():
+    build = Builder()
+    value, first = build.argument(2), build.define((), "arith.constant 0 : index").name
+    scalar = build.constant(1)
+    for _ in range(80):
+        value = build.map([value], f"arith.addf %a, {scalar}", "math.absf %t0")
+        scalar = build.define((), f"tensor.extract {value.name}[{first}] : {value.type}").name
+    got = mlir_rl.compile(Program.from_text(build.text(value)))(np.ones(2, np.float32))
+    np.testing.assert_array_equal(got, [2.0**80] * 2)
