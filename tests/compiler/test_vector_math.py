@@ -9,12 +9,14 @@ from mlir_rl.ir.builder import Builder
 COUNT = 200_000
 ANSWERS = {
     "exp": np.exp,
+    "expm1": np.expm1,
     "log": np.log,
+    "log1p": np.log1p,
     "tanh": np.tanh,
     "erf": np.vectorize(math.erf),
     "rsqrt": lambda x: 1 / np.sqrt(x),
 }
-BOUND_IN_ULPS = {"exp": 2, "log": 3, "tanh": 4, "erf": 8, "rsqrt": 2}
+BOUND_IN_ULPS = {"exp": 2, "expm1": 3, "log": 3, "log1p": 5, "tanh": 4, "erf": 8, "rsqrt": 2}
 
 
 def inputs(dtype):
