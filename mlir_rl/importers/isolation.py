@@ -11,6 +11,8 @@ import subprocess
 import sys
 import tempfile
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
@@ -107,6 +109,16 @@ def summary_of(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).strip().splitlines()[:2])[:400]}"
 
 
+@contextmanager
+def as_program_error(origin: str) -> Iterator[None]:
+    try:
+        yield
+    except MlirRLError:
+        raise
+    except Exception as error:
+        raise ProgramError(f"{origin}: importing it failed: {summary_of(error)}") from error
+
+
 @atexit.register
 def _stop_all() -> None:
     for importer in list(_importers.values()):
@@ -127,11 +139,10 @@ def _answer(function: str, origin: str, arguments: tuple[object, ...], environme
     os.environ.clear()
     os.environ.update(environment)
     try:
-        return getattr(import_module(module), name)(origin, *arguments)
+        with as_program_error(origin):
+            return getattr(import_module(module), name)(origin, *arguments)
     except MlirRLError as error:
         return error
-    except Exception as error:
-        return ProgramError(f"{origin}: importing it failed: {summary_of(error)}")
 
 
 def _exit_with_parent() -> None:

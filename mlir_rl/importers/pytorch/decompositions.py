@@ -41,6 +41,12 @@ def _norm(x: Tensor, order: float = 2, *others: Any, **options: Any) -> Any:
     return NotImplemented if order == 2 else general(x, order, *others, **options)
 
 
+def _index_fill(x: Tensor, dim: int, index: Tensor, number: Any) -> Tensor:
+    """Unlike `index_copy`, which PyTorch decomposes it into, it takes negative indices."""
+    target, value = torch.atleast_1d(x), number.to(x.dtype) if isinstance(number, Tensor) else x.new_full((), number)
+    return aten.index_put(target, [*[None] * (dim % target.dim()), index.reshape(-1)], value).reshape(x.shape)
+
+
 def _split(x: Tensor, sizes: Sequence[int], dim: int = 0) -> list[Tensor]:
     return [x.narrow(dim, end - size, size) for size, end in zip(sizes, accumulate(sizes), strict=True)]
 
@@ -82,12 +88,6 @@ def _diagonal_scatter(x: Tensor, source: Tensor, offset: int = 0, dim1: int = 0,
     return rows.movedim((0, 1), (dim1, dim2))
 
 
-def _repeat(x: Tensor, repeats: Sequence[int]) -> Tensor:
-    pairs = list(zip(repeats, [1] * (len(repeats) - x.dim()) + list(x.shape), strict=True))
-    spaced = x.reshape([each for _, size in pairs for each in (1, size)])
-    return spaced.expand([each for pair in pairs for each in pair]).reshape([count * size for count, size in pairs])
-
-
 def _roll(x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Tensor:
     if not dims:
         return _roll(x.flatten(), shifts, [0]).reshape(x.shape)
@@ -121,6 +121,7 @@ _OWN: dict[Any, Callable[..., Any]] = {
     aten.masked_fill.Scalar: lambda x, mask, number: torch.where(mask, x.new_full((), number), x),
     aten.masked_fill.Tensor: lambda x, mask, number: torch.where(mask, number.to(x.dtype), x),
     aten.linalg_vector_norm.default: _norm,
+    **dict.fromkeys((aten.index_fill.int_Scalar, aten.index_fill.int_Tensor), _index_fill),
     aten.split_with_sizes.default: _split,
     aten.var.correction: _variance,
     aten.var_mean.correction: lambda x, dim=None, keepdim=False, **options: (
@@ -139,7 +140,6 @@ _OWN: dict[Any, Callable[..., Any]] = {
     aten.nanmedian.default: partial(_whole_median, skips_nan=True),
     aten.masked_scatter.default: _masked_scatter,
     aten.diagonal_scatter.default: _diagonal_scatter,
-    aten.repeat.default: _repeat,
     aten.roll.default: _roll,
     aten.round.decimals: _round,
     aten.bucketize.Tensor: _bucketize,
@@ -158,11 +158,12 @@ _OWN: dict[Any, Callable[..., Any]] = {
 
 @cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
-    """Ops that take no tensor stay whole, since they are computed once, by PyTorch."""
+    """Ops that take no tensor stay whole, since they are computed once, by PyTorch. Random ones stay to be refused."""
 
     def stays(op: Any) -> bool:
         is_factory = not any("Tensor" in str(each.type) for each in op._schema.arguments)
-        return op in RULES or op is aten.as_strided.default or is_factory or op._can_decompose()
+        is_random = torch.Tag.nondeterministic_seeded in op.tags
+        return op in RULES or op is aten.as_strided.default or is_factory or is_random or op._can_decompose()
 
     ops = [op for op in decomposition_table if isinstance(op, torch._ops.OpOverload)]
     return {op: decomposition_table[op] for op in ops if not stays(op)} | _OWN

@@ -10,15 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._guards import compile_context, tracing
+from torch.backends import mha
 from torch.random import fork_rng
 from torch.utils import _pytree as pytree
 
 from mlir_rl.errors import MlirRLError, ProgramError
-from mlir_rl.importers.isolation import summary_of
+from mlir_rl.importers.isolation import as_program_error, summary_of
 from mlir_rl.importers.pytorch.emit.graph import problem_with
 from mlir_rl.importers.pytorch.files import program_of
 from mlir_rl.importers.pytorch.lowering import lower
-from mlir_rl.importers.pytorch.state import preserved, tensors_in, values_preserved
+from mlir_rl.importers.pytorch.state import preserved, setting, tensors_in, values_preserved
 from mlir_rl.importers.pytorch.tracing import CHANGES_STATE, is_users_file
 from mlir_rl.ir.program import Program
 
@@ -72,7 +73,7 @@ def from_torch(module: Callable[..., Any], example_inputs: Any) -> Program:
     wrapper = _OnTensors(module, rebuild)
 
     def eager(*tensors: Tensor) -> tuple[Tensor, ...]:
-        with preserved((module, leaves)):
+        with preserved((module, leaves)), torch.compiler.set_stance("force_eager"):
             before = tensors_in(module, into_callables=True)
             results = wrapper(*tensors)
             _refuse_replaced_state(before, module, exported, name)
@@ -87,7 +88,10 @@ def from_torch(module: Callable[..., Any], example_inputs: Any) -> Program:
             cause = f"torch.export cannot trace it on these inputs{_line_of(error)}: {summary_of(error)}"
             raise ProgramError(f"{name}: {cause}") from error
         code = getattr(module, "__code__", None)
-        lowered = lower(exported, name, eager, examples, f"{code.co_filename}:{code.co_firstlineno}" if code else "")
+        with as_program_error(name):
+            lowered = lower(
+                exported, name, eager, examples, f"{code.co_filename}:{code.co_firstlineno}" if code else ""
+            )
     return program_of(lowered, name, name)
 
 
@@ -112,11 +116,14 @@ def _refuse_replaced_state(
 
 @contextmanager
 def _plain_inference() -> Iterator[None]:
-    """Without gradients, and outside any trace that the caller is in, as in a back end of `torch.compile`."""
-    fast_path = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)  # It is one opaque op.
-    try:
-        with tracing(None), compile_context(None), torch.inference_mode(False), torch.no_grad(), fork_rng(devices=[]):
-            yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(fast_path)
+    """Without gradients or autocast, and outside any trace that the caller is in, as in a back end of `torch.compile`."""
+    with (
+        tracing(None),
+        compile_context(None),
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.autocast("cpu", enabled=False),
+        fork_rng(devices=[]),
+        setting(mha.get_fastpath_enabled, mha.set_fastpath_enabled, False),  # The fast path is one opaque op.
+    ):
+        yield

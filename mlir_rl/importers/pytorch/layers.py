@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,15 +23,6 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def _addmm(bias: Tensor, x: Tensor, y: Tensor, beta: Any = 1, alpha: Any = 1) -> Any:
     return NotImplemented if beta == alpha == 1 else decomposition_table[aten.addmm.default](bias, x, y, beta, alpha)
-
-
-def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Any:
-    """linalg's named ops for groups are two-dimensional."""
-    strides, padding, dilations, transposed, extra, groups = options
-    if x.dim() != 3 or groups == 1:
-        return NotImplemented
-    options = ([*strides, 1], [*padding, 0], [*dilations, 1], transposed, [*extra, 0], groups)
-    return aten.convolution(x.unsqueeze(-1), weight.unsqueeze(-1), bias, *options).squeeze(-1)
 
 
 def _batch_norm(
@@ -88,12 +80,16 @@ def _widened(x: Tensor) -> Tensor:
 def _hardtanh(x: Tensor, low: Any = -1, high: Any = 1) -> Tensor:
     if not x.dtype.is_floating_point:
         low, high = max(int(low), torch.iinfo(x.dtype).min), min(int(high), torch.iinfo(x.dtype).max)
-    return torch.minimum(x.new_full((), high), torch.maximum(x, x.new_full((), low)))
+    return x.clamp(min=low).clamp(max=high)
 
 
 def _leaky_relu(x: Tensor, slope: float = 0.01) -> Tensor:
-    zero = x.new_zeros(())
-    return torch.maximum(zero, x) + torch.minimum(zero, x) * slope
+    return x.clamp(min=0) + x.clamp(max=0) * slope
+
+
+def _rrelu(x: Tensor, low: float = 1 / 8, high: float = 1 / 3, training: bool = False, generator: Any = None) -> Tensor:
+    slope = low + (high - low) * torch.rand_like(x) if training else (low + high) / 2
+    return x.clamp(min=0) + x.clamp(max=0) * slope
 
 
 def _hardswish(x: Tensor) -> Tensor:
@@ -121,6 +117,28 @@ def _adaptive_average_pool(x: Tensor, counts: Sequence[int]) -> Tensor:
     return wide.to(x.dtype)
 
 
+def _interpolate(
+    op: Any, x: Tensor, sizes: Sequence[int] | None, align_corners: bool, factors: Sequence[float] | None
+) -> Tensor:
+    """Linearly, one axis at a time. PyTorch's decomposition subtracts neighbours, which turns infinity into NaN."""
+    if not x.dtype.is_floating_point:
+        return op.decompose(x, sizes, align_corners, factors)
+    wide = _widened(x)
+    for axis in reversed(range(2, x.dim())):
+        size, factor = x.shape[axis], factors[axis - 2] if factors else None
+        count = sizes[axis - 2] if sizes else int(size * (factor or 1))
+        places = torch.arange(count, dtype=wide.dtype)
+        if count != size and align_corners:
+            places = places * ((size - 1) / max(count - 1, 1))
+        elif count != size:
+            places = ((places + 0.5) * (1 / factor if factor else size / count) - 0.5).clamp(min=0)
+        low = places.long().clamp(max=size - 1)
+        high = (low + int(count != size)).clamp(max=size - 1)
+        share = (places - low).clamp(0, 1).reshape(-1, *[1] * (x.dim() - 1 - axis))
+        wide = wide.index_select(axis, low) * (1 - share) + wide.index_select(axis, high) * share
+    return wide.to(x.dtype)
+
+
 def _one_hot(x: Tensor, classes: int = -1) -> Tensor:
     """The lookup raises for a class that is out of range, which a comparison alone would hide."""
     if classes < 0:
@@ -132,14 +150,18 @@ def _one_hot(x: Tensor, classes: int = -1) -> Tensor:
 LAYERS: dict[Any, Callable[..., Any]] = {
     aten.linear.default: _linear,
     aten.addmm.default: _addmm,
-    aten.convolution.default: _convolution,
     aten._native_batch_norm_legit_no_training.default: _batch_norm,
     aten.native_layer_norm.default: _layer_norm,
     aten.scaled_dot_product_attention.default: _attention,
     aten.hardtanh.default: _hardtanh,
     aten.leaky_relu.default: _leaky_relu,
+    aten.rrelu.default: _rrelu,
     aten.hardswish.default: _hardswish,
     aten._adaptive_avg_pool2d.default: _adaptive_average_pool,
     aten._adaptive_avg_pool3d.default: _adaptive_average_pool,
     aten.one_hot.default: _one_hot,
+    **{
+        op.vec: partial(_interpolate, op.vec)
+        for op in (aten.upsample_linear1d, aten.upsample_bilinear2d, aten.upsample_trilinear3d)
+    },
 }

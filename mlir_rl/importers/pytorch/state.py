@@ -5,14 +5,15 @@ import inspect
 import logging
 import types
 from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._ops import OperatorBase, OpOverloadPacket
 
-_SHARED = (type, types.ModuleType, logging.Logger, Tensor)
+_SHARED = (type, types.ModuleType, logging.Logger, Tensor, torch.fx.Graph, OperatorBase, OpOverloadPacket)
 """Their insides are not part of the object that refers to them."""
 
 
@@ -102,10 +103,14 @@ def _identities(items: Any) -> list[int]:
 
 
 @contextmanager
-def default_dtype(dtype: torch.dtype) -> Iterator[None]:
-    before = torch.get_default_dtype()
-    torch.set_default_dtype(dtype)
+def setting(read: Callable[[], Any], write: Callable[[Any], object], value: Any) -> Iterator[None]:
+    before = read()
+    write(value)
     try:
         yield
     finally:
-        torch.set_default_dtype(before)
+        write(before)
+
+
+def default_dtype(dtype: torch.dtype) -> AbstractContextManager[None]:
+    return setting(torch.get_default_dtype, torch.set_default_dtype, dtype)

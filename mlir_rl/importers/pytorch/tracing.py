@@ -22,6 +22,7 @@ from mlir_rl.importers.isolation import summary_of
 from mlir_rl.importers.pytorch.decompositions import decompositions
 from mlir_rl.importers.pytorch.emit.graph import problem_with
 from mlir_rl.importers.pytorch.layers import LAYERS
+from mlir_rl.importers.pytorch.state import setting
 
 aten = torch.ops.aten
 CHANGES_STATE = "call module.eval() first if it is training, or else pass that tensor as an input"
@@ -92,7 +93,12 @@ def trace(exported: ExportedProgram, origin: str, place: str = "") -> Trace:
     with FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv()):
         likes = [*constants.values(), *(node.meta["val"] for node in inputs)]
         fakes = [torch.empty(each.shape, dtype=each.dtype) for each in likes]
-    with preserve_node_meta(), enable_python_dispatcher():
+    # With oneDNN, an LSTM is one opaque op.
+    with (
+        preserve_node_meta(),
+        enable_python_dispatcher(),
+        setting(torch._C._get_mkldnn_enabled, torch._C._set_mkldnn_enabled, False),
+    ):
         module = make_fx(dispatch_functionalize(run, FunctionalTensorMode()), decompositions(), "fake")(*fakes)
     return Trace(
         module, {node.name: tensor.detach().cpu().contiguous() for node, tensor in constants.items()}, overwritten
@@ -100,7 +106,7 @@ def trace(exported: ExportedProgram, origin: str, place: str = "") -> Trace:
 
 
 def is_users_file(path: str) -> bool:
-    return not path.startswith((*_LIBRARIES, "<eval_with_key>")) and Path(path).parent != _STANDARD_LIBRARY
+    return not path.startswith((*_LIBRARIES, "<eval_with_key>", "<string>")) and Path(path).parent != _STANDARD_LIBRARY
 
 
 def _check_input(node: Node, origin: str) -> None:

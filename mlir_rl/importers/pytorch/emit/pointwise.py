@@ -145,8 +145,8 @@ _ARITHMETIC: dict[str, Callable[..., Scalar]] = {
     **{name: _math(name) for name in f"{_FUNCTIONS} {_ANGLES}".split()},
     **{name: _rounding(name) for name in ("floor", "ceil", "trunc")},
     "round": _rounding("roundeven"),
-    "add": lambda x, y, scale=None, alpha=1: x + (y if scale is None and alpha == 1 else y * (scale or alpha)),
-    "sub": lambda x, y, scale=None, alpha=1: x - (y if scale is None and alpha == 1 else y * (scale or alpha)),
+    "add": lambda x, y, alpha=1: x + (y if alpha == 1 else y * alpha),
+    "sub": lambda x, y, alpha=1: x - (y if alpha == 1 else y * alpha),
     "neg": operator.neg,
     "abs": _abs,
     "sign": lambda x: (x < 0).select(x.like(-1), (x > 0).to(x.dtype)),
@@ -154,8 +154,8 @@ _ARITHMETIC: dict[str, Callable[..., Scalar]] = {
     "sigmoid": lambda x: x.like(1) / ((-x).apply("math.exp") + 1),
     "relu": lambda x: x.compare("ugt", 0).select(x, 0) if x.is_float else x.maximum(0),
     "gelu": _gelu,
-    "maximum": Scalar.maximum,
-    "minimum": Scalar.minimum,
+    "maximum": lambda x, y: ((x > y) | x.is_nan()).select(x, y),
+    "minimum": lambda x, y: ((x < y) | x.is_nan()).select(x, y),
     "fmax": lambda x, y: (x.is_nan() | (y > x)).select(y, x),
     "fmin": lambda x, y: (x.is_nan() | (y < x)).select(y, x),
     "fmod": _fmod,
@@ -234,11 +234,18 @@ def _constant_power(out: Tensor, base: Value, exponent: Input) -> Value:
     return _arithmetic(multiplied, out, base)
 
 
+def _replace_if(test: Scalar, element: Scalar, limit: Scalar, source: Input) -> Scalar:
+    """A comparison keeps a NaN element, and is quicker than `maximumf`. Only a NaN limit needs a second one."""
+    may_be_nan = isinstance(source, Value) or math.isnan(source)
+    return (test | limit.is_nan() if may_be_nan else test).select(limit, element)
+
+
 @rule(aten.clamp.default, aten.clamp.Tensor)
 def _clamp(out: Tensor, x: Value, low: Input | None = None, high: Input | None = None) -> Value:
     def clamped(element: Scalar, *limits: Scalar) -> Scalar:
-        element = element if low is None else element.maximum(limits[0])
-        return element if high is None else element.minimum(limits[-1])
+        if low is not None:
+            element = _replace_if(element < limits[0], element, limits[0], low)
+        return element if high is None else _replace_if(element > limits[-1], element, limits[-1], high)
 
     return _arithmetic(clamped, out, x, *(each for each in (low, high) if each is not None))
 

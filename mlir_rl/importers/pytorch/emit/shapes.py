@@ -132,6 +132,14 @@ def _expand(out: Tensor, x: Value, *_: Any, **__: Any) -> Value:
     return expand(x, out.shape)
 
 
+@rule(aten.repeat.default)
+def _repeat(out: Tensor, x: Value, counts: Shape) -> Value:
+    sizes = [1] * (len(counts) - x.rank) + list(x.shape)
+    groups = [[size] if count == 1 else [count, size] for count, size in zip(counts, sizes, strict=True)]
+    spaced = reshape(x, [each for group in groups for each in [1, group[-1]][-len(group) :]])
+    return reshape(expand(spaced, [each for group in groups for each in group]), out.shape)
+
+
 @rule(prims.broadcast_in_dim.default)
 def _broadcast_in_dim(out: Tensor, x: Value, shape: Shape, axes: Sequence[int]) -> Value:
     sizes = dict(zip(axes, x.shape, strict=True))

@@ -67,32 +67,43 @@ def _convolution(
     groups: int,
 ) -> Value:
     window = _window(x.rank - 2, weight.shape[2:], strides, padding, dilations)
+    if window.rank > 1 or groups == 1:
+        return _convolve(x, weight, bias, out.shape, window, transposed, groups)
+    # linalg's named ops for groups are two-dimensional.
+    window = _Window([*window.sizes, 1], [*window.strides, 1], [*window.padding, 0], [*window.dilations, 1])
+    x, weight = (reshape(each, [*each.shape, 1]) for each in (x, weight))
+    return reshape(_convolve(x, weight, bias, [*out.shape, 1], window, transposed, groups), out.shape)
+
+
+def _convolve(
+    x: Value, weight: Value, bias: Value | None, shape: Shape, window: _Window, transposed: bool, groups: int
+) -> Value:
     if transposed:
-        weight, x = _mirrored(weight, groups), _spread(x, out.shape, window)
+        weight, x = _mirrored(weight, groups), _spread(x, shape, window)
         window = window._replace(strides=[1] * window.rank)
     else:
-        x = window.padded(x, out.shape, 0)
+        x = window.padded(x, shape, 0)
     if bias is None:
-        start = full(x.code, out.shape, 0, out.dtype)
+        start = full(x.code, shape, 0, x.dtype)
     else:
-        start = x.code.empty(out.shape, out.dtype)
+        start = x.code.empty(shape, x.dtype)
         text = f"linalg.broadcast ins({typed([bias])}) outs({typed([start])}) dimensions = {[0, *range(2, x.rank)]}"
         start = replace(start, name=x.code.assign(text))
     if groups == 1:
         return named(f"{_CONVOLUTIONS[window.rank]} {window.attributes}", [x, weight], start)
-    if groups == x.shape[1] == out.shape[1] and window.rank == 2:
+    if groups == x.shape[1] == shape[1] and window.rank == 2:
         return named(
             f"depthwise_conv_2d_nchw_chw {window.attributes}", [x, reshape(weight, [groups, *window.sizes])], start
         )
     x, start = (reshape(each, [each.shape[0], groups, each.shape[1] // groups, *each.shape[2:]]) for each in (x, start))
     weight = reshape(weight, [groups, weight.shape[0] // groups, *weight.shape[1:]])
     if window.rank == 2:
-        return reshape(named(f"conv_2d_ngchw_gfchw {window.attributes}", [x, weight], start), out.shape)
+        return reshape(named(f"conv_2d_ngchw_gfchw {window.attributes}", [x, weight], start), shape)
     channel, loops = start.rank, start.rank + 1 + window.rank
     image = (x, ["d0", "d1", f"d{channel}", *window.reads(3, channel + 1)])
     inputs = [image, (weight, ["d1", "d2", *dims(1 + window.rank, channel)])]
     sums = generic(loops, inputs, [(start, dims(channel))], lambda a, b, total: total + a * b, range(channel, loops))
-    return reshape(sums[0], out.shape)
+    return reshape(sums[0], shape)
 
 
 def _mirrored(weight: Value, groups: int) -> Value:
