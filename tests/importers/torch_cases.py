@@ -111,6 +111,22 @@ CASES = {
     ),
     "scatters": (scatters, normal(4, 4), ints(4, 4, 4), torch.tensor([2, 0, 2])),
     "assignments": (assigned, normal(4, 4), torch.tensor([3, 0, -2])),
+    "bags and fake quantization": (
+        lambda x, i: (
+            *(
+                F.embedding_bag(i, x, torch.tensor([0, 2, 2]), mode=mode, padding_idx=1)
+                for mode in ("sum", "mean", "max")
+            ),
+            torch.fake_quantize_per_tensor_affine(x, 0.1, 3, 0, 15),
+            torch.fake_quantize_per_channel_affine(x, torch.tensor([0.1, 0.2, 0.3]), torch.ones(3).int(), 1, -8, 7),
+        ),
+        normal(4, 3),
+        torch.tensor([3, 1, 0, 2, 2]),
+    ),
+    "interpolated infinity": (
+        lambda x: F.interpolate(x, (3, 7), mode="bilinear"),
+        torch.tensor([[[[1, INF, 2, 3]] * 2]]),
+    ),
     "cond": (branches, normal(3, 3), normal(3, 3)),
     "while": (collatz, torch.tensor([6, 7])),
     "views alone": (lambda x: (x.reshape(2, 6), x[1:], x), normal(3, 4)),

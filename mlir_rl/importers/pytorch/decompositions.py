@@ -47,6 +47,14 @@ def _index_fill(x: Tensor, dim: int, index: Tensor, number: Any) -> Tensor:
     return aten.index_put(target, [*[None] * (dim % target.dim()), index.reshape(-1)], value).reshape(x.shape)
 
 
+def _distances(x: Tensor, y: Tensor, order: float, _: Any) -> Tensor:
+    return torch.linalg.vector_norm(x.unsqueeze(-2) - y.unsqueeze(-3), order, -1)
+
+
+def _addbmm(bias: Tensor, x: Tensor, y: Tensor, **factors: Any) -> Tensor:
+    return torch.addmm(bias, x.transpose(0, 1).flatten(1), y.flatten(0, 1), **factors)
+
+
 def _split(x: Tensor, sizes: Sequence[int], dim: int = 0) -> list[Tensor]:
     return [x.narrow(dim, end - size, size) for size, end in zip(sizes, accumulate(sizes), strict=True)]
 
@@ -122,6 +130,8 @@ _OWN: dict[Any, Callable[..., Any]] = {
     aten.masked_fill.Tensor: lambda x, mask, number: torch.where(mask, number.to(x.dtype), x),
     aten.linalg_vector_norm.default: _norm,
     **dict.fromkeys((aten.index_fill.int_Scalar, aten.index_fill.int_Tensor), _index_fill),
+    aten._cdist_forward.default: _distances,
+    aten.addbmm.default: _addbmm,
     aten.split_with_sizes.default: _split,
     aten.var.correction: _variance,
     aten.var_mean.correction: lambda x, dim=None, keepdim=False, **options: (

@@ -116,7 +116,7 @@ def _refuse_replaced_state(
 
 @contextmanager
 def _plain_inference() -> Iterator[None]:
-    """Without gradients or autocast, and outside any trace that the caller is in, as in a back end of `torch.compile`."""
+    """Without gradients or autocast, and outside the trace of a `torch.compile` whose back end is calling."""
     with (
         tracing(None),
         compile_context(None),

@@ -139,6 +139,41 @@ def _interpolate(
     return wide.to(x.dtype)
 
 
+def _embedding_bag(
+    table: Tensor,
+    index: Tensor,
+    offsets: Tensor,
+    _: bool = False,
+    mode: int = 0,
+    __: bool = False,
+    factors: Tensor | None = None,
+    has_last_offset: bool = False,
+    padding: int | None = None,
+) -> tuple[Tensor, ...]:
+    """Modes 0, 1 and 2 are the sum, the mean and the maximum. The other three results serve the backward pass."""
+    bags = torch.searchsorted(offsets, torch.arange(len(index), dtype=offsets.dtype), right=True) - 1
+    spare = len(offsets) - has_last_offset  # One more row takes the padding, and whatever follows the last bag.
+    bags = bags if padding is None else torch.where(index == padding % len(table), spare, bags)
+    rows = _widened(table.index_select(0, index))
+    rows, zeros = rows if factors is None else rows * factors[:, None], rows.new_zeros(spare + 1, table.shape[1])
+    pooled = (
+        zeros.index_reduce(0, bags, rows, "mean" if mode == 1 else "amax", include_self=False)
+        if mode
+        else zeros.index_add(0, bags, rows)
+    )
+    return pooled[:spare].to(table.dtype), bags, bags, bags
+
+
+def _fake_quantize(x: Tensor, scale: Any, zero: Any, low: int, high: int) -> Tensor:
+    steps = (_widened(x) * (1 / torch.as_tensor(scale, dtype=torch.float32))).round()
+    return (((steps + zero).clamp(low, high) - zero) * scale).to(x.dtype)
+
+
+def _fake_quantize_channels(x: Tensor, scales: Tensor, zeros: Tensor, axis: int, low: int, high: int) -> Tensor:
+    channels = (-1, *[1] * (x.dim() - 1 - axis))
+    return _fake_quantize(x, scales.reshape(channels), zeros.reshape(channels), low, high)
+
+
 def _one_hot(x: Tensor, classes: int = -1) -> Tensor:
     """The lookup raises for a class that is out of range, which a comparison alone would hide."""
     if classes < 0:
@@ -160,6 +195,10 @@ LAYERS: dict[Any, Callable[..., Any]] = {
     aten._adaptive_avg_pool2d.default: _adaptive_average_pool,
     aten._adaptive_avg_pool3d.default: _adaptive_average_pool,
     aten.one_hot.default: _one_hot,
+    **dict.fromkeys((aten.embedding_bag.default, aten.embedding_bag.padding_idx), _embedding_bag),
+    aten.fake_quantize_per_tensor_affine.default: _fake_quantize,
+    aten.fake_quantize_per_tensor_affine.tensor_qparams: _fake_quantize,
+    aten.fake_quantize_per_channel_affine.default: _fake_quantize_channels,
     **{
         op.vec: partial(_interpolate, op.vec)
         for op in (aten.upsample_linear1d, aten.upsample_bilinear2d, aten.upsample_trilinear3d)
