@@ -13,5 +13,5 @@ hydra:
     max_num_timeout: 30
   job:
     env_set:
-      # SQLite cannot be shared between hosts. `mlir-rl cache merge` brings these together.
+      # Jobs that shared one cache would wait for each other's writes. `mlir-rl cache merge` brings these together.
       MLIR_RL_CACHE_DIR: ${hydra.sweep.dir}/${hydra.job.num}/cache

@@ -79,7 +79,7 @@ def merge(cache: Cache, source: Path) -> int:
 
 
 def prune(cache: Cache, other_machines: bool, keep: int | None) -> int:
-    """Remove roots' outputs, other toolchains' measurements, and what else is asked for. Gives how many went."""
+    """Remove reference outputs, other toolchains' measurements, and what else is asked for. Gives how many went."""
     deletions: list[tuple[str, tuple[Any, ...]]] = [("DELETE FROM measurements WHERE toolchain != ?", (toolchain(),))]
     if other_machines:
         deletions.append(("DELETE FROM measurements WHERE machine != ?", (host().key,)))
