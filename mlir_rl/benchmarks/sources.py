@@ -81,7 +81,7 @@ def _source(file: object) -> Path | Program:
     if isinstance(file, Program):
         return file
     if not isinstance(file, str | os.PathLike):
-        raise MlirRLError(f"files takes paths and Programs, not a {type(file).__name__}")
+        raise MlirRLError(f"files takes paths and Programs, not {type(file).__name__}")
     return Path(file)
 
 

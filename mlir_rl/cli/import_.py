@@ -30,7 +30,7 @@ def execute(options: argparse.Namespace) -> None:
         program = read_stablehlo(read_text(file), file.stem, str(file))
     make_folder(out.parent)
     program.save(out)
-    weights = str(file_beside(out)) if program.load_weights() else None
+    weights = str(file_beside(out)) if program.load_weights() or program.load_example() else None
     if options.json:
         print_json({"program": str(out), "weights": weights, "operations": len(program.operations)})
     else:

@@ -73,7 +73,7 @@ class Cache:
         with self._explained():
             folder.mkdir(parents=True, exist_ok=True)
         # Changing the journal mode does not wait for other processes, so they take turns.
-        with self.database() as database, locked(folder / f"{FILE_NAME}.lock"):
+        with self._explained(), locked(folder / f"{FILE_NAME}.lock"), self.database() as database:
             version = format_of(database, self.path)
             database.execute(f"PRAGMA journal_mode = {journal_mode(folder)}")
             if not version:

@@ -56,14 +56,13 @@ def tune_whole(program: Program, setting: Setting, budget: Budget, report: Repor
 def first_answer(program: Program, setting: Setting) -> Outcome:
     """The best schedule in the cache, or else a guess. The root, which may be slow, runs in the comparison alone."""
     meter, threads, space = setting.meter, setting.menu.threads, setting.space(program)
-    plans = [_first_guess(space)]
-    if known := remembered(program, meter, threads):
-        doubtful = space.estimate(known[0]) > _DOUBTFUL_OVER_GUESS * space.estimate(plans[0])
-        plans = [known[0], *plans] if doubtful else [known[0]]
-    if len(plans) > 1:
-        futures = {plan.schedule: meter.submit(plan, threads) for plan in plans}
+    guessed = _first_guess(space)
+    candidates = {plan.schedule: plan for plan in (*remembered(program, meter, threads)[:1], guessed)}
+    plans, count = list(candidates.values()), int(any(schedule.steps for schedule in candidates))
+    if space.estimate(plans[0]) > _DOUBTFUL_OVER_GUESS * space.estimate(guessed):
+        futures = {schedule: meter.submit(plan, threads) for schedule, plan in candidates.items()}
         plans.sort(key=lambda plan: futures[plan.schedule].result().time_ns or math.inf)
-    count = sum(bool(plan.schedule.steps) for plan in plans)
+        count = len(plans)
     return Outcome(compared(program, plans, meter, threads, 0), count, False)
 
 

@@ -10,6 +10,7 @@ import pytest
 import mlir_rl
 from mlir_rl.benchmarks import Benchmarks, operators
 from mlir_rl.cli import machine
+from mlir_rl.machine import core_count
 from tests.support import command, refusal
 
 
@@ -22,7 +23,7 @@ def test_inspect_shows_ops_loops_and_counts(capsys, matmul_file):
 def test_inspect_describes_the_machine_and_advises_when_it_is_noisy(capsys, monkeypatch):
     monkeypatch.setattr(machine, "TOLERABLE", -1)
     report = json.loads(command(capsys, "inspect", "--machine", "--json"))
-    assert report["cores"] == len(os.sched_getaffinity(0))
+    assert report["cores"] == core_count()
     assert min(report["peak_gflops"], report["peak_cache_gibps"], report["peak_memory_gibps"]) > 0
     assert 0 <= report["noise"] <= report["worst_noise"]
     assert "too noisy" in report["advice"]

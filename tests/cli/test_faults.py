@@ -12,8 +12,9 @@ import pytest
 from mlir_rl.agent import checkpoint
 from mlir_rl.evaluation.summary import read_summary
 from mlir_rl.ir.builder import Builder
+from mlir_rl.locks import locked
 from mlir_rl.measure.cache import FILE_NAME
-from tests.support import TRAIN, finished, start_training
+from tests.support import TRAIN, finished, refusal, start_training
 
 SMALL_BATCHES = ("hydra.run.dir=run", "agent.benchmarks_per_update=1")
 DIES_IN_THIRD_CHECKPOINT = f"""
@@ -101,3 +102,28 @@ def test_a_run_with_no_checked_result_fails(matmul_file):
     evaluate = ["evaluate", "random", "--measurements=1", "--without", "baselines", "--files", str(matmul_file)]
     evaluated = subprocess.run([sys.executable, "-c", "from mlir_rl.cli.main import main; main()", *evaluate])
     assert evaluated.returncode == 1
+
+
+def test_a_second_trainer_in_one_folder_is_refused(matmul_file, tmp_path, monkeypatch, capsys):
+    (folder := tmp_path / "run").mkdir()
+    monkeypatch.setattr(sys, "argv", ["mlir-rl"])
+    with locked(folder / ".trainer.lock"):
+        message = refusal(capsys, "train", f"hydra.run.dir={folder}", "resume=true")
+    assert "another trainer is running here" in message
+    assert not (folder / checkpoint.FILE_NAME).exists()
+
+
+CTRL_C_AT_IMPORT = """
+import signal, sys
+module = sys.argv.pop(1)
+sys.addaudithook(lambda event, what: event == "import" and what[0] == module and signal.raise_signal(signal.SIGINT))
+from mlir_rl.cli.main import main
+main()
+"""
+
+
+@pytest.mark.parametrize("module", ["gymnasium", "mlir.ir"])
+def test_ctrl_c_during_imports_ends_the_command_quietly(tmp_path, module):
+    (script := tmp_path / "mlir-rl").write_text(CTRL_C_AT_IMPORT)
+    stopped = subprocess.run([sys.executable, script, module, "cache"], capture_output=True)
+    assert (stopped.returncode, stopped.stderr, stopped.stdout) == (130, b"", b"")

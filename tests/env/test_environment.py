@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 from gymnasium.utils.env_checker import check_env
 from sb3_contrib import MaskablePPO
+from stable_baselines3.common.env_util import make_vec_env
 
-from mlir_rl import MlirRLError, Schedule
+from mlir_rl import MlirRLError, Program, Schedule
+from mlir_rl.benchmarks import operators
 from mlir_rl.env.rewards import FAILURE_REWARD, ILLEGAL_ACTION_REWARD
 from mlir_rl.registry import presets
 from tests.support import FIXTURES, HAZARDS
@@ -165,3 +167,19 @@ def test_maskable_ppo_trains(id_, matmul_file):
         model = MaskablePPO("MultiInputPolicy", env, n_steps=64, batch_size=32, n_epochs=1, seed=0).learn(64)
     assert model.ep_info_buffer
     assert all(episode["r"] > FAILURE_REWARD for episode in model.ep_info_buffer)
+
+
+@pytest.mark.filterwarnings("ignore:.*render_mode")
+def test_stable_baselines_makes_it_by_its_id(matmul_file):
+    envs = make_vec_env(ID, n_envs=2, env_kwargs={"files": [matmul_file]})
+    assert len(envs.reset()["loops"]) == 2
+    envs.close()
+
+
+def test_files_may_be_programs_even_of_one_name(make, matmul_file):
+    first, second = (Program.from_text(operators.add(size).source, name="mine") for size in (8, 16))
+    env = make(files=[first, matmul_file, second, first])
+    assert {each.name: each.program.flops for each in env.benchmarks} == {"mine_2": 8, "mine": 46080, "mine_3": 16}
+    assert make(files=first).benchmarks[0].program is first
+    with pytest.raises(MlirRLError, match="not int"):
+        make(files=[3])
