@@ -22,7 +22,7 @@ _SLOWEST_OVER_BEST = 1.12
 _STEP_PENALTY = 1.005
 _SHARPNESS = 30
 """A schedule that is 3% slower counts for less than half as much."""
-_LOYALTY = 0.3
+_LIKELIHOOD_EXPONENT = 0.3
 """Many schedules are about as fast, and a blend of them is not. So those that the policy leans to count for more."""
 
 
@@ -92,5 +92,5 @@ def imitation_loss(policy: Policy, lessons: Sequence[Lesson]) -> Tensor:
     losses = []
     for lesson, own in zip(lessons, logs.split([len(lesson.actions) for lesson in lessons]), strict=True):
         likelihoods = torch.zeros_like(lesson.log_weights).index_add(0, lesson.owners, own)
-        losses.append(-(lesson.log_weights + _LOYALTY * likelihoods).logsumexp(0) / _LOYALTY)
+        losses.append(-(lesson.log_weights + _LIKELIHOOD_EXPONENT * likelihoods).logsumexp(0) / _LIKELIHOOD_EXPONENT)
     return torch.stack(losses).mean()

@@ -52,7 +52,7 @@ class Station:
 
 
 @dataclass
-class _Errand:
+class _Request:
     job: Job
     future: Future[Measurement] = field(default_factory=Future)
     losses: int = 0
@@ -67,14 +67,14 @@ class RayPool:
         self._setup = store, limits, os.environ.get(ISA_VARIABLE, ""), toolchain()
         self._station: Any = ray.remote(num_cpus=1)(Station)
         self._changed = threading.Condition()
-        self._waiting: defaultdict[Machine, deque[_Errand]] = defaultdict(deque)
+        self._waiting: defaultdict[Machine, deque[_Request]] = defaultdict(deque)
         self._actors: dict[int, Any] = {}
         self._ready: dict[int, Machine] = {}
         self._refusals: list[str] = []
         self._last_seen: dict[Machine, float] = {}
         self._threads: list[threading.Thread] = []
         self._closed = False
-        self._staff()
+        self._add_threads()
         with self._changed:  # the first choice among kinds of CPU should see them all
             self._changed.wait_for(lambda: len(self._ready) + len(self._refusals) >= self._slots, _PATIENCE_SECONDS)
         self._watcher = threading.Thread(target=self._watch, daemon=True)
@@ -95,17 +95,17 @@ class RayPool:
         """Its workers start with it."""
 
     def submit(self, job: Job) -> Future[Measurement]:
-        self._queue(errand := _Errand(job))
-        return errand.future
+        self._queue(request := _Request(job))
+        return request.future
 
     def close(self) -> None:
         with self._changed:
             self._closed = True
             self._changed.notify_all()
             actors, waiting, self._waiting = list(self._actors.values()), self._waiting, defaultdict(deque)
-        for errands in waiting.values():
-            for errand in errands:
-                errand.future.cancel()
+        for requests in waiting.values():
+            for request in requests:
+                request.future.cancel()
         for actor in actors:
             _kill(actor)
         deadline = time.monotonic() + _PATIENCE_SECONDS  # a node that has vanished answers nothing
@@ -125,7 +125,7 @@ class RayPool:
             f"no Ray worker can measure: {self._refusals[0] if self._refusals else 'the pool is closed'}"
         )
 
-    def _staff(self) -> None:
+    def _add_threads(self) -> None:
         cores = int(ray.cluster_resources().get("CPU", 0))
         while self._slots < min(self._most, cores):
             self._threads.append(thread := threading.Thread(target=self._serve, args=(self._slots,), daemon=True))
@@ -135,20 +135,20 @@ class RayPool:
         last_worker = time.monotonic() - _PATIENCE_SECONDS
         while not self._closed and ray.is_initialized():
             with suppress(RayError):  # the head may be busy; if it is gone, Ray ends this process
-                self._staff()
+                self._add_threads()
             if self._ready:
                 last_worker = time.monotonic()
             elif time.monotonic() - last_worker > _PATIENCE_SECONDS and not self._all_refused:
                 warnings.warn("the Ray cluster has no free core; waiting for one", stacklevel=1)
                 last_worker = math.inf
-            for errand, error in self._stranded():
-                errand.future.set_exception(error)
+            for request, error in self._stranded():
+                request.future.set_exception(error)
             with self._changed:
                 self._changed.wait_for(lambda: self._closed, _WATCH_SECONDS)
 
-    def _stranded(self) -> list[tuple[_Errand, MlirRLError]]:
+    def _stranded(self) -> list[tuple[_Request, MlirRLError]]:
         """Jobs for a kind of CPU that has left while another stayed. In an empty cluster they wait."""
-        stranded: list[tuple[_Errand, MlirRLError]] = []
+        stranded: list[tuple[_Request, MlirRLError]] = []
         with self._changed:
             present = set(self._ready.values())
             for machine in self._waiting.keys() - present:
@@ -156,17 +156,17 @@ class RayPool:
                 if gone or self._all_refused:
                     cause = f"every node with {machine.key} has left the Ray cluster, and the others' times differ"
                     error = MachineGoneError(cause) if gone else self._refusal()
-                    stranded += [(errand, error) for errand in self._waiting.pop(machine)]
+                    stranded += [(request, error) for request in self._waiting.pop(machine)]
         return stranded
 
-    def _queue(self, errand: _Errand, first: bool = False) -> None:
+    def _queue(self, request: _Request, first: bool = False) -> None:
         with self._changed:
             if not self._closed:
-                errands = self._waiting[errand.job.machine]
-                errands.insert(0 if first else len(errands), errand)
+                requests = self._waiting[request.job.machine]
+                requests.insert(0 if first else len(requests), request)
                 self._changed.notify_all()
                 return
-        errand.future.cancel()
+        request.future.cancel()
 
     def _serve(self, slot: int) -> None:
         """Ray places a new actor once a core is free, so a thread whose node has left waits for another."""
@@ -195,32 +195,32 @@ class RayPool:
             self._ready[slot] = machine
             self._changed.notify_all()
         try:
-            while errand := self._next(machine):
-                self._run(actor, errand)
+            while request := self._next(machine):
+                self._run(actor, request)
         finally:
             with self._changed:
                 del self._ready[slot]
                 self._last_seen[machine] = time.monotonic()
 
-    def _next(self, machine: Machine) -> _Errand | None:
+    def _next(self, machine: Machine) -> _Request | None:
         with self._changed:
             self._changed.wait_for(lambda: self._closed or self._waiting[machine])
             return None if self._closed else self._waiting[machine].popleft()
 
-    def _run(self, actor: Any, errand: _Errand) -> None:
-        """Each errand is either answered here, or queued again, so none is lost or counted twice."""
+    def _run(self, actor: Any, request: _Request) -> None:
+        """Each request is either answered here, or queued again, so none is lost or counted twice."""
         try:
             ray.get(actor.answer.remote())  # an actor that died idle is no fault of this job
-            errand.losses += 1
-            measurement = ray.get(actor.measure.remote(errand.job))
+            request.losses += 1
+            measurement = ray.get(actor.measure.remote(request.job))
         except RayError as error:
-            if errand.losses < _MOST_LOSSES or self._closed:
-                self._queue(errand, first=True)
+            if request.losses < _MOST_LOSSES or self._closed:
+                self._queue(request, first=True)
             else:
-                detail = f"{errand.job.origin}: its Ray worker was lost {errand.losses} times"
-                errand.future.set_result(Measurement("crash", detail=detail))
+                detail = f"{request.job.origin}: its Ray worker was lost {request.losses} times"
+                request.future.set_result(Measurement("crash", detail=detail))
             raise error
-        errand.future.set_result(measurement)
+        request.future.set_result(measurement)
 
 
 def _kill(actor: Any) -> None:

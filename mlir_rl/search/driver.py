@@ -39,7 +39,7 @@ class Budget:
     def seconds_left(self) -> float:
         return self.seconds - (time.monotonic() - self.started)
 
-    def thoughts(self, most: int, share: float) -> Iterator[int]:
+    def timed_range(self, most: int, share: float) -> Iterator[int]:
         """Counts to `most`, but stops once that has taken `share` of the search's time, or the time is up."""
         end = time.monotonic() + min(share * self.share * self.seconds, self.seconds_left)
         for number in range(most):

@@ -6,20 +6,20 @@ from typing import TypeVar
 
 from mlir_rl.schedule.schedule import Plan, Schedule
 from mlir_rl.search.driver import Batches, Search
-from mlir_rl.search.space import Guide, Space, niche
+from mlir_rl.search.space import Guide, Space, structure_key
 
-_KEPT_PER_NICHE = 3
-_NICHES = 48
+_KEPT_PER_STRUCTURE = 3
+_STRUCTURES = 48
 _SAMPLES = 24
 _Item = TypeVar("_Item")
 
 
-class Nursery:
-    """The schedules that look fastest, a few of each niche, so that one early structure does not crowd out the rest."""
+class Population:
+    """The schedules that look fastest, a few of each structure, so that an early one does not crowd out the rest."""
 
     def __init__(self, space: Space) -> None:
         self._space = space
-        self._niches: dict[Hashable, list[tuple[float, Plan]]] = {}
+        self._by_structure: dict[Hashable, list[tuple[float, Plan]]] = {}
         self._seen: set[Schedule] = set()
         self._bred = 0
         self._ranked: list[list[tuple[float, Plan]]] = []
@@ -27,7 +27,7 @@ class Nursery:
     def breed(self, number: int) -> None:
         space, random = self._space, self._space.random
         if number % 16 == 0 or not self._ranked:
-            self._ranked = sorted(self._niches.values(), key=lambda kept: kept[0][0])[:_NICHES]
+            self._ranked = sorted(self._by_structure.values(), key=lambda kept: kept[0][0])[:_STRUCTURES]
         self._bred += 1
         if self._bred <= 12 or len(self._seen) < 12 or random.random() < 0.03:
             self.add(space.mutated(space.fused()) if number % 2 else space.fused())
@@ -46,24 +46,26 @@ class Nursery:
     def add(self, plan: Plan) -> None:
         if plan.schedule not in self._seen:
             self._seen.add(plan.schedule)
-            kept = self._niches.setdefault(niche(plan), [])
-            kept[:] = sorted([*kept, (self._space.estimate(plan), plan)], key=lambda pair: pair[0])[:_KEPT_PER_NICHE]
+            kept = self._by_structure.setdefault(structure_key(plan), [])
+            kept[:] = sorted([*kept, (self._space.estimate(plan), plan)], key=lambda pair: pair[0])[
+                :_KEPT_PER_STRUCTURE
+            ]
 
     def best(self) -> Plan:
         """The schedule that looks fastest, or the root if there is no other."""
-        offers = (pair for kept in self._niches.values() for pair in kept if pair[1].schedule.steps)
+        offers = (pair for kept in self._by_structure.values() for pair in kept if pair[1].schedule.steps)
         return min(offers, key=lambda pair: pair[0], default=(0, self._space.root))[1]
 
     def promising(self, search: Search, count: int) -> list[Plan]:
-        """The best unmeasured plan of each niche. A niche that has been measured is judged by how that went."""
+        """The best unmeasured plan of each structure. One that has been measured is judged by how that went."""
         ratios = {}
-        for key, kept in self._niches.items():
+        for key, kept in self._by_structure.items():
             if measured := [search.time_of(plan) / cycles for cycles, plan in kept if plan.schedule in search.tried]:
                 ratios[key] = min(measured) * 1.03 ** len(measured)
         hopeful = sorted(ratios.values())[len(ratios) // 4] if ratios else 1.0
         offers = [
             next(((c * ratios.get(key, hopeful), plan) for c, plan in kept if plan.schedule not in search.tried), None)
-            for key, kept in self._niches.items()
+            for key, kept in self._by_structure.items()
         ]
         return [plan for _, plan in sorted(filter(None, offers), key=lambda pair: pair[0])[:count]]
 
@@ -71,33 +73,33 @@ class Nursery:
 def evolutionary(search: Search) -> Batches:
     """With a guide, it starts from the policy's schedules, and the estimate is the cost model's."""
     space, budget = search.space, search.budget
-    nursery = Nursery(space)
+    population = Population(space)
     if guide := space.guide:
-        likeliest = nursery.consult(guide)
-        yield [*nursery.promising(search, 4), likeliest]
-    for number in budget.thoughts(int(min(5000, 20 * budget.measurements)), 0.12):
-        nursery.breed(number)
-    yield nursery.promising(search, 10 if guide else 20)
+        likeliest = population.consult(guide)
+        yield [*population.promising(search, 4), likeliest]
+    for number in budget.timed_range(int(min(5000, 20 * budget.measurements)), 0.12):
+        population.breed(number)
+    yield population.promising(search, 10 if guide else 20)
     while True:
-        for number in budget.thoughts(100, 0.004):
-            nursery.breed(number)
-        yield [*_children(search, nursery, 13), *nursery.promising(search, 3)]
+        for number in budget.timed_range(100, 0.004):
+            population.breed(number)
+        yield [*_children(search, population, 13), *population.promising(search, 3)]
 
 
-def _children(search: Search, nursery: Nursery, count: int) -> list[Plan]:
+def _children(search: Search, population: Population, count: int) -> list[Plan]:
     """A child's time is guessed from its parent's, since the estimate is better at changes than at totals."""
     space, random = search.space, search.space.random
     ranked = search.ranked()
-    leaders = {niche(each.plan): each for each in reversed(ranked[:200])}
+    leaders = {structure_key(each.plan): each for each in reversed(ranked[:200])}
     elite = sorted({*ranked[:6], *sorted(leaders.values(), key=lambda t: t.time_ns)[:6]}, key=lambda t: t.time_ns)
     guesses: dict[Schedule, tuple[float, Plan]] = {}
-    for _ in search.budget.thoughts(12 * count, 0.006):
+    for _ in search.budget.timed_range(12 * count, 0.006):
         parent, other = (_favouring_first(elite, random) for _ in range(2))
         child = space.crossed(other.plan, parent.plan) if random.random() < 0.1 else space.mutated(parent.plan)
         if random.random() < 0.25:
             child = space.mutated(child)
         if child.schedule not in search.tried:
-            nursery.add(child)
+            population.add(child)
             change = space.estimate(child) / space.estimate(parent.plan)
             guesses[child.schedule] = (parent.time_ns * change**0.7 * random.lognormvariate(0, 0.08), child)
     return [plan for _, plan in sorted(guesses.values(), key=lambda pair: pair[0])[:count]]

@@ -25,7 +25,9 @@ def beam_search(search: Search, width: int) -> Batches:
     while True:
         beam = [space.root]
         while growing := [plan for plan in beam if not plan.state.done]:
-            longer = [space.extended(growing[n % len(growing)]) for n in search.budget.thoughts(_BATCH * width, 0.02)]
+            longer = [
+                space.extended(growing[n % len(growing)]) for n in search.budget.timed_range(_BATCH * width, 0.02)
+            ]
             prefixes = list({(plan.schedule, plan.state.pending): plan for plan in longer}.values())
             endings = {plan: min((space.finished(plan) for _ in range(4)), key=space.estimate) for plan in prefixes}
             yield list(endings.values())

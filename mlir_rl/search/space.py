@@ -228,7 +228,7 @@ class Space:
         return choose
 
 
-def niche(plan: Plan) -> Hashable:
+def structure_key(plan: Plan) -> Hashable:
     """Equal for schedules that differ only in sizes and loop order."""
     return frozenset(
         (

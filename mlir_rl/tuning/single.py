@@ -10,7 +10,7 @@ from mlir_rl.measure.meter import Meter
 from mlir_rl.schedule.schedule import Plan
 from mlir_rl.schedule.transformation import Menu
 from mlir_rl.search.driver import Budget, Method, Search, Tried, remembered
-from mlir_rl.search.evolution import Nursery
+from mlir_rl.search.evolution import Population
 from mlir_rl.search.space import Guide, Space
 from mlir_rl.tuning.outcome import Outcome, compared
 from mlir_rl.tuning.progress import Report
@@ -73,14 +73,14 @@ def guess(search: Search, meter: Meter) -> None:
 
 
 def _first_guess(space: Space) -> Plan:
-    nursery, shown = Nursery(space), default_menu()
+    population, shown = Population(space), default_menu()
     if space.guide:
-        nursery.consult(space.guide)
+        population.consult(space.guide)
     # A policy passes over an op with more loops than it can be shown.
     if not space.guide or any(len(nest.tile) > shown.max_loops for nest in space.root.state.nests.values()):
-        for number in replace(_FIRST_GUESS, started=time.monotonic()).thoughts(1000, 1):
-            nursery.breed(number)
-    return nursery.best()
+        for number in replace(_FIRST_GUESS, started=time.monotonic()).timed_range(1000, 1):
+            population.breed(number)
+    return population.best()
 
 
 def _searching_seconds(budget: float) -> float:
