@@ -3,6 +3,7 @@
 import os
 import shlex
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict
@@ -68,6 +69,8 @@ def _alone_in(folder: Path) -> Iterator[None]:
             raise MlirRLError(
                 f"{folder}: another trainer is running here; stop it, or choose another hydra.run.dir"
             ) from None
+        except OSError as error:  # some clusters' file systems have no locks, which should not stop a run
+            warnings.warn(f"{folder}: cannot keep other trainers out of it: {error.strerror}", stacklevel=1)
         yield
 
 
