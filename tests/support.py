@@ -73,9 +73,9 @@ def random_plan(program, seed, threads=1):
 def arguments_for(program, seed=0):
     random = np.random.default_rng(seed)
     return [
-        (
-            random.standard_normal(buffer.shape) if buffer.dtype.kind == "f" else random.integers(1, 9, buffer.shape)
-        ).astype(buffer.dtype)
+        (random.standard_normal(buffer.shape) if buffer.is_float else random.integers(1, 9, buffer.shape)).astype(
+            buffer.dtype
+        )
         for buffer in program.signature.arguments
     ]
 

@@ -1,5 +1,6 @@
-"""A bounded store of roots' outputs, so that no episode runs a root again. Anything in it can be made anew."""
+"""A bounded store of programs' right answers, so that each is worked out once. Anything in it can be made anew."""
 
+import json
 import zipfile
 from contextlib import suppress
 from dataclasses import dataclass
@@ -7,22 +8,18 @@ from pathlib import Path
 
 import numpy as np
 
-from mlir_rl.compiler.buffers import Array, Recipe
-from mlir_rl.compiler.pipeline import PIPELINE_VERSION
+from mlir_rl.compiler.buffers import Recipe
 from mlir_rl.errors import MlirRLError
 from mlir_rl.files import replacing
+from mlir_rl.ir.program import Program
+from mlir_rl.measure.inputs import Draw, Reference
+from mlir_rl.reference.interval import Interval
 
-FORMAT_VERSION = 1
-"""Raise it when the layout, or the way inputs are drawn, changes."""
+FORMAT_VERSION = 2
+"""Raise it when the layout, the reference or the way inputs are drawn changes."""
 FOLDER_NAME = "references"
 MAX_BYTES = 4 << 30
-
-
-@dataclass(frozen=True)
-class Reference:
-    recipe: Recipe
-    outputs: list[Array]
-    root_ns: int
+_HEADER = "header.json"
 
 
 @dataclass(frozen=True)
@@ -30,28 +27,42 @@ class ReferenceStore:
     folder: Path
     max_bytes: int = MAX_BYTES
 
-    def load(self, program_hash: str) -> Reference | None:
-        path = self._path(program_hash)
+    def load(self, program: Program) -> Reference | None:
+        path = self._path(program)
         try:
-            with np.load(path) as stored:
-                signed, like_weights, scale, largest_integer, root_ns = stored["header"].tolist()
-                outputs = [stored[f"arr_{number}"] for number in range(len(stored.files) - 1)]
-            path.touch()
-        except (OSError, EOFError, KeyError, ValueError, zipfile.BadZipFile):
+            with zipfile.ZipFile(path) as archive:  # it checks each member's checksum
+                header, results = json.loads(archive.read(_HEADER)), []
+                for number, (buffer, type_) in enumerate(zip(program.signature.results, header["radii"], strict=True)):
+                    value = np.frombuffer(archive.read(f"value{number}"), buffer.dtype).reshape(buffer.shape)
+                    radius = type_ and np.frombuffer(archive.read(f"radius{number}"), type_).reshape(buffer.shape)
+                    results.append(Interval(value, radius))
+        except Exception:  # a damaged archive raises errors of many kinds, and each only means a miss
             return None
-        return Reference(Recipe(bool(signed), bool(like_weights), scale, int(largest_integer)), outputs, int(root_ns))
+        with suppress(OSError):
+            path.touch()
+        return Reference(Draw(Recipe(*header["recipe"]), header["index_limit"]), results, header["caveat"])
 
-    def save(self, program_hash: str, reference: Reference) -> None:
-        """On a full disk nothing is stored, and the root simply runs again when it is needed."""
+    def save(self, program: Program, reference: Reference) -> None:
+        """On a full disk nothing is stored, and the answer is simply worked out again when it is needed."""
+        arrays = {
+            f"{part}{number}": array
+            for number, result in enumerate(reference.results)
+            for part, array in (("value", result.value), ("radius", result.radius))
+            if array is not None
+        }
+        radii = [None if result.radius is None else result.radius.dtype.name for result in reference.results]
+        header = {**reference.draw._asdict(), "caveat": reference.caveat, "radii": radii}
         with suppress(OSError, MlirRLError):
             self.folder.mkdir(parents=True, exist_ok=True)
-            self._make_room(sum(output.nbytes for output in reference.outputs))
-            with replacing(self._path(program_hash)) as draft, draft.open("wb") as file:
-                np.savez(file, *reference.outputs, header=np.array([*reference.recipe, reference.root_ns], float))
+            self._make_room(sum(array.nbytes for array in arrays.values()))
+            with replacing(self._path(program)) as draft, zipfile.ZipFile(draft, "w") as archive:
+                archive.writestr(_HEADER, json.dumps(header))
+                for name, array in arrays.items():
+                    archive.writestr(name, array.reshape(-1).view(np.uint8).data)
 
-    def _path(self, program_hash: str) -> Path:
+    def _path(self, program: Program) -> Path:
         # NumPy does not promise the same random numbers from one release to the next.
-        return self.folder / f"{program_hash}-v{FORMAT_VERSION}-p{PIPELINE_VERSION}-numpy{np.__version__}.npz"
+        return self.folder / f"{program.hash}-v{FORMAT_VERSION}-numpy{np.__version__}.zip"
 
     def _make_room(self, needed: int) -> None:
         files = []

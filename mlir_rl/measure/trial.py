@@ -4,17 +4,20 @@ import signal
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import Any
 
 from mlir_rl.compiler.buffers import Array, aligned_empty
 from mlir_rl.compiler.executable import Executable
-from mlir_rl.errors import CompileError
+from mlir_rl.errors import CompileError, KernelError
 from mlir_rl.ir.program import Program
+from mlir_rl.ir.screening import Generated
 from mlir_rl.limits import Limits
 from mlir_rl.machine import usable_cores
 from mlir_rl.measure import checking
+from mlir_rl.measure.inputs import Reference, UncheckableError, draw_inputs, find_reference
 from mlir_rl.measure.job import Job, Measurement, Status, memory_refusal
 from mlir_rl.measure.leases import leased
-from mlir_rl.measure.references import Reference, ReferenceStore
+from mlir_rl.measure.references import ReferenceStore
 from mlir_rl.measure.timing import CAREFUL, QUICK, ROOT, Run, Stopwatch, fastest, in_turns, is_loser
 from mlir_rl.schedule.schedule import Plan, Schedule
 
@@ -23,6 +26,8 @@ _STOPWATCH = Stopwatch()
 _KEPT_BYTES = 192 << 20
 _KEPT_PROGRAMS = 64
 _SLOWEST_OVER_ROOT = 30
+_REFERENCE_OVER_ROOT = 10
+"""Of their time limits. A body that is no sum of products runs op by op, and may be tried on several inputs."""
 _ROOT_SECONDS_PER_OPERATION = 50e-9
 
 
@@ -38,7 +43,11 @@ class _Bench:
     program: Program
     inputs: list[Array]
     reference: Reference
-    typical_sizes: list[float]
+    checksums: list[int]
+
+    def passed(self, time_ns: int, **facts: Any) -> Measurement:
+        caveat = self.reference.caveat
+        return Measurement("ok", time_ns, caveat and f"{self.program.origin}: {caveat}", **facts)
 
 
 class _Runner:
@@ -81,6 +90,8 @@ class Trials:
         except _FailedError as failure:
             self._benches.pop(job.program_hash, None)  # wrong code may have written its inputs
             return failure.measurement
+        except (UncheckableError, KernelError) as error:
+            return Measurement("wrong_result", detail=str(error))
         except CompileError as error:
             return Measurement("compile_error", detail=str(error))
         except MemoryError:
@@ -92,7 +103,7 @@ class Trials:
             executable = self._compile(Plan.of(bench.program), 1)
             run, first = self._checked(job, bench, executable, self._root_seconds(bench.program))
             effort = CAREFUL if job.careful else ROOT
-            return Measurement("ok", fastest(run, first, effort, self._limits.patience_seconds))
+            return bench.passed(fastest(run, first, effort, self._limits.patience_seconds))
 
     def _schedule(self, job: Job, schedule: Schedule) -> Measurement:
         # Compiling holds a core too, or it would disturb another worker's timing.
@@ -111,10 +122,10 @@ class Trials:
             run_root, first = self._checked(job, bench, root, self._root_seconds(bench.program))
             own = self._checked(job, bench, executable, self._schedule_seconds(job, first.ns), run_root.results)
             root_ns, time_ns, spread = in_turns([(run_root, first), own], job.paired_seconds, patience_seconds)
-            return Measurement("ok", time_ns, root_ns=root_ns, spread=spread)
+            return bench.passed(time_ns, root_ns=root_ns, spread=spread)
         run, first = self._checked(job, bench, executable, self._schedule_seconds(job, job.root_ns or 0))
         time_ns = fastest(run, first, CAREFUL if job.careful else QUICK, patience_seconds, job.cutoff_ns)
-        return Measurement("ok", time_ns, cut_off=is_loser(time_ns, job.cutoff_ns))
+        return bench.passed(time_ns, cut_off=is_loser(time_ns, job.cutoff_ns))
 
     def _checked(
         self, job: Job, bench: _Bench, executable: Executable, seconds: float, results: Sequence[Array] = ()
@@ -126,10 +137,10 @@ class Trials:
             for result in run.results:
                 checking.poison(result)
         first = run()
-        tolerance = checking.tolerance(bench.program)
-        for number, (got, want) in enumerate(zip(run.results, bench.reference.outputs, strict=True)):
-            if difference := checking.mismatch(got, want, tolerance, bench.typical_sizes[number]):
-                raise _FailedError("wrong_result", f"{job.origin}: in result {number}, {difference}")
+        if difference := checking.mismatch(run.results, bench.reference.results):
+            raise _FailedError("wrong_result", f"{job.origin}: {difference}")
+        if checking.checksums(bench.inputs) != bench.checksums:
+            raise _FailedError("wrong_result", f"{job.origin}: the kernel changed one of its inputs")
         return run, first
 
     def _root_seconds(self, program: Program) -> float:
@@ -156,41 +167,15 @@ class Trials:
         if bench := self._benches.pop(job.program_hash, None):
             self._benches[job.program_hash] = bench
             return bench
-        program = Program.from_text(job.code, name=job.origin)
+        program = Program.from_text(Generated(job.code), name=job.origin)
         self._check_memory(program, 0)
         self._make_room(program)
-        if reference := self._store.load(job.program_hash):
-            return self._keep(job, program, checking.draw_inputs(program, reference.recipe), reference)
-        return self._new_bench(job, program)
-
-    def _new_bench(self, job: Job, program: Program) -> _Bench:
-        """Run the root for its output."""
-        self._make_room(program)
-        executable = self._compile(Plan.of(program), 1)
-        seconds = self._root_seconds(program)
-        scores = {}
-        for recipe in checking.recipes(program):
-            inputs = checking.draw_inputs(program, recipe)
-            run = _Runner(program, executable, inputs, seconds)
-            first = run()
-            scores[recipe] = checking.usefulness(run.results)
-            if scores[recipe] == checking.MOST_USEFUL:
-                break
-        best = max(scores, key=scores.__getitem__)
-        if not scores[best]:
-            cause = "the root gives NaN, or no finite value, on every input tried, so nothing can be checked"
-            raise _FailedError("wrong_result", f"{job.origin}: {cause}")
-        if best != recipe:
-            inputs = checking.draw_inputs(program, best)
-            run = _Runner(program, executable, inputs, seconds)
-            first = run()
-        reference = Reference(best, run.results, first.ns)
-        self._store.save(job.program_hash, reference)
-        return self._keep(job, program, inputs, reference)
-
-    def _keep(self, job: Job, program: Program, inputs: list[Array], reference: Reference) -> _Bench:
-        sizes = [checking.typical_size(output) for output in reference.outputs]
-        bench = self._benches[job.program_hash] = _Bench(program, inputs, reference, sizes)
+        if not (reference := self._store.load(program)):
+            with _alarm(self._limits.compile_seconds + _REFERENCE_OVER_ROOT * self._root_seconds(program)):
+                reference = find_reference(program)
+            self._store.save(program, reference)
+        inputs = draw_inputs(program, reference.draw)
+        bench = self._benches[job.program_hash] = _Bench(program, inputs, reference, checking.checksums(inputs))
         return bench
 
     def _make_room(self, program: Program) -> None:

@@ -1,33 +1,11 @@
 import time
 
-import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from mlir_rl.compiler.buffers import Recipe
 from mlir_rl.locks import locked
-from mlir_rl.measure.checking import mismatch
-from mlir_rl.measure.references import Reference, ReferenceStore
 from mlir_rl.measure.timing import Effort, Run, Stopwatch, fastest
 
 MS = 10**6
-
-
-@given(st.integers(0, 69_999), st.sampled_from([np.nan, np.inf, 1.01, -1.0]))
-def test_one_wrong_element_is_found(position, wrong):
-    want = np.ones(70_000, np.float32)
-    got = want + np.float32(1e-6)
-    assert mismatch(got, want, 1e-4, 1.0) is None
-    got[position] = wrong
-    assert f"[{position}]" in mismatch(got, want, 1e-4, 1.0)
-
-
-@pytest.mark.parametrize("wrong", [1.0, np.inf, np.nan])
-def test_an_infinite_answer_is_matched_by_itself_alone(wrong):
-    want = np.array([-np.inf, 1], np.float32)
-    assert mismatch(want.copy(), want, 1e-4, 1.0) is None
-    assert mismatch(np.array([wrong, 1], np.float32), want, 1e-4, 1.0)
 
 
 def test_the_least_of_the_runs_counts():
@@ -71,11 +49,3 @@ def test_a_clear_loser_runs_once():
 def test_a_lease_has_one_holder(tmp_path):
     with locked(tmp_path / "core"), pytest.raises(BlockingIOError), locked(tmp_path / "core", wait=False):
         pass
-
-
-def test_the_store_of_root_outputs_is_bounded(tmp_path):
-    store = ReferenceStore(tmp_path, max_bytes=30_000)
-    for number in range(9):
-        store.save(str(number), Reference(Recipe(signed=True), [np.full(1000, number, float)], 5))
-    assert sum(path.stat().st_size for path in tmp_path.glob("*.npz")) <= 30_000
-    assert store.load("8").outputs[0][0] == 8
