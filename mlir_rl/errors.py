@@ -27,3 +27,7 @@ class KernelIndexError(KernelError, IndexError):
 
 class KernelDivisionError(KernelError, ZeroDivisionError):
     """An integer was divided by zero."""
+
+
+class MismatchError(MlirRLError):
+    """A kernel does not give what the framework that its program came from gave."""

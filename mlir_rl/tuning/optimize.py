@@ -19,6 +19,7 @@ from mlir_rl.search.driver import Budget
 from mlir_rl.search.methods import GUIDED, METHODS
 from mlir_rl.search.space import Guide
 from mlir_rl.tuning.blocks import is_large
+from mlir_rl.tuning.framework import check_against_framework
 from mlir_rl.tuning.network import timed_blocks, tune_blocks
 from mlir_rl.tuning.outcome import checked_root
 from mlir_rl.tuning.progress import progress_bar
@@ -67,6 +68,7 @@ def optimize(
     `policy` is a checkpoint, or its run's folder, that guides the search in place of the shipped one.
     `measure="ray"` measures on the Ray cluster at `address`, or else on a local one.
     Timing the root is outside the budget. The result is checked against the reference, and never slower than the root.
+    An imported program's kernel is also compared with PyTorch on the example inputs, and a mismatch raises.
     """
     _check(program, budget, method, measurements)
     menu = replace(default_menu(threads), max_loops=MAX_LOOPS, max_operands=MAX_LOOPS)
@@ -94,6 +96,7 @@ def optimize(
     if found.detail:
         warnings.warn(found.detail, stacklevel=2)
     kernel = Kernel(plan, threads)
+    check_against_framework(kernel)
     return Result(kernel, kernel.schedule, found.time_ns, found.root_ns, count, interrupted, found.spread, found.detail)
 
 
