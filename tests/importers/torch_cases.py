@@ -66,6 +66,7 @@ def scatters(x, places, rows):
     )
 
 
+CHANNELS_LAST = normal(2, 3, 2, 2).contiguous(memory_format=torch.channels_last)
 CASES = {
     "unsigned": (unsigned, torch.tensor([[0, 200, 255, 7]], dtype=torch.uint8), torch.tensor([0.0, 0.5, 0.8, 1.0])),
     "wide unsigned": (lambda x: (x.double(), x.to(torch.uint16)), torch.tensor([2**32 - 1, 5], dtype=torch.uint32)),
@@ -126,6 +127,13 @@ CASES = {
     "interpolated infinity": (
         lambda x: F.interpolate(x, (3, 7), mode="bilinear"),
         torch.tensor([[[[1, INF, 2, 3]] * 2]]),
+    ),
+    "views of other layouts": (
+        lambda x: (
+            F.scaled_dot_product_attention(*[x.transpose(1, 2)] * 3).transpose(1, 2).view(2, -1),
+            F.conv2d(x, CHANNELS_LAST).permute(0, 2, 3, 1).view(-1),
+        ),
+        normal(2, 3, 4, 4),
     ),
     "cond": (branches, normal(3, 3), normal(3, 3)),
     "while": (collatz, torch.tensor([6, 7])),

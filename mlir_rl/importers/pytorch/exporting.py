@@ -10,19 +10,22 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._guards import compile_context, tracing
+from torch._subclasses.fake_tensor import DataDependentOutputException
 from torch.backends import mha
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, PendingUnbackedSymbolNotFound
 from torch.random import fork_rng
 from torch.utils import _pytree as pytree
 
 from mlir_rl.errors import MlirRLError, ProgramError
 from mlir_rl.importers.isolation import as_program_error, summary_of
-from mlir_rl.importers.pytorch.emit.graph import problem_with
+from mlir_rl.importers.pytorch.emit.graph import DATA_DEPENDENT, problem_with
 from mlir_rl.importers.pytorch.files import program_of
 from mlir_rl.importers.pytorch.lowering import lower
 from mlir_rl.importers.pytorch.state import preserved, setting, tensors_in, values_preserved
 from mlir_rl.importers.pytorch.tracing import CHANGES_STATE, is_users_file
 from mlir_rl.ir.program import Program
 
+_DATA_DEPENDENT_ERRORS = (DataDependentOutputException, GuardOnDataDependentSymNode, PendingUnbackedSymbolNotFound)
 _TRACING = threading.RLock()
 """PyTorch's tracers keep global state."""
 
@@ -85,8 +88,10 @@ def from_torch(module: Callable[..., Any], example_inputs: Any) -> Program:
                 blanks = tuple(torch.empty(each.shape, dtype=each.dtype) for each in examples)
                 exported = torch.export.export(wrapper, blanks, strict=False)
         except Exception as error:
-            cause = f"torch.export cannot trace it on these inputs{_line_of(error)}: {summary_of(error)}"
-            raise ProgramError(f"{name}: {cause}") from error
+            cause = DATA_DEPENDENT if isinstance(error, _DATA_DEPENDENT_ERRORS) else summary_of(error)
+            raise ProgramError(
+                f"{name}: torch.export cannot trace it on these inputs{_line_of(error)}: {cause}"
+            ) from error
         code = getattr(module, "__code__", None)
         with as_program_error(name):
             lowered = lower(
@@ -97,7 +102,7 @@ def from_torch(module: Callable[..., Any], example_inputs: Any) -> Program:
 
 def _line_of(error: Exception) -> str:
     frames = [each for each in traceback.extract_tb(error.__traceback__) if is_users_file(each.filename)]
-    return f", at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
+    return f", at {frames[-1].filename}:{frames[-1].lineno} ({frames[-1].line})" if frames else ""
 
 
 def _refuse_replaced_state(

@@ -25,8 +25,11 @@ def fold_constants(module: GraphModule, known: dict[Node, Any], origin: str) -> 
         if grows or any(each not in known for each in node.all_input_nodes):
             _absorb_into_convolution(node, known)
             continue
+        op = (
+            torch.reshape if node.target == aten.view.default else node.target
+        )  # Real strides can differ from traced ones.
         try:
-            known[node] = node.target(*map_arg(node.args, known.__getitem__), **map_arg(node.kwargs, known.__getitem__))
+            known[node] = op(*map_arg(node.args, known.__getitem__), **map_arg(node.kwargs, known.__getitem__))
         except Exception as error:
             raise ProgramError(f"{origin}: {node.stack_trace} fails on its constants: {summary_of(error)}") from None
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch._dispatch.python import enable_python_dispatcher
+from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode, dispatch_functionalize
 from torch.export import ExportedProgram
@@ -29,22 +30,8 @@ CHANGES_STATE = "call module.eval() first if it is training, or else pass that t
 _FRAME = re.compile(r'File "([^"]+)", line ([0-9]+)')
 _LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
 _STANDARD_LIBRARY = Path(warnings.__file__).parent
-_ACTIVATIONS = {
-    getattr(aten, f"{name}_").default
-    for name in (
-        "relu",
-        "relu6",
-        "hardtanh",
-        "leaky_relu",
-        "elu",
-        "selu",
-        "celu",
-        "silu",
-        "mish",
-        "hardswish",
-        "hardsigmoid",
-    )
-}
+_ACTIVATION_NAMES = "relu relu6 hardtanh leaky_relu elu selu celu silu mish hardswish hardsigmoid"
+_ACTIVATIONS = {getattr(aten, name + suffix).default for name in _ACTIVATION_NAMES.split() for suffix in ("", "_")}
 
 
 class Trace(NamedTuple):
@@ -92,7 +79,7 @@ def trace(exported: ExportedProgram, origin: str, place: str = "") -> Trace:
 
     with FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv()):
         likes = [*constants.values(), *(node.meta["val"] for node in inputs)]
-        fakes = [torch.empty(each.shape, dtype=each.dtype) for each in likes]
+        fakes = [torch.empty_strided(each.shape, each.stride(), dtype=each.dtype) for each in likes]
     # With oneDNN, an LSTM is one opaque op.
     with (
         preserve_node_meta(),
@@ -100,9 +87,23 @@ def trace(exported: ExportedProgram, origin: str, place: str = "") -> Trace:
         setting(torch._C._get_mkldnn_enabled, torch._C._set_mkldnn_enabled, False),
     ):
         module = make_fx(dispatch_functionalize(run, FunctionalTensorMode()), decompositions(), "fake")(*fakes)
-    return Trace(
-        module, {node.name: tensor.detach().cpu().contiguous() for node, tensor in constants.items()}, overwritten
-    )
+    return Trace(module, {node.name: _from_start(tensor) for node, tensor in constants.items()}, overwritten)
+
+
+def _from_start(tensor: Tensor) -> Tensor:
+    """The same strides, at the start of a storage, as the trace takes it to be."""
+    return tensor.detach().to("cpu", copy=tensor.storage_offset() > 0)
+
+
+def _laid_out_as(exported: Any, result: Any) -> Any:
+    """Later views count on the strides that PyTorch's own op gives. The two permutations cancel in the program."""
+    if not torch.is_tensor(result) or not torch.is_tensor(exported) or problem_with(exported):
+        return result
+    axes = zip(result.shape, result.stride(), exported.stride(), strict=True)
+    if all(size <= 1 or ours == theirs for size, ours, theirs in axes):
+        return result
+    order = sorted(range(result.dim()), key=exported.stride, reverse=True)
+    return result.permute(order).contiguous().permute([order.index(axis) for axis in range(result.dim())])
 
 
 def is_users_file(path: str) -> bool:
@@ -137,7 +138,12 @@ class _Interpreter(Interpreter):
         described = node.meta.setdefault("described", self._described(node))
         node.stack_trace = described  # The nodes that it becomes inherit this.
         try:
-            return super().run_node(node)
+            result = super().run_node(node)
+            is_new = isinstance(node.target, OpOverload) and not any(
+                each.alias_info for each in node.target._schema.returns
+            )
+            with self._set_current_node(node):
+                return _laid_out_as(node.meta.get("val"), result) if is_new else result
         except ProgramError:
             raise
         except Exception as error:

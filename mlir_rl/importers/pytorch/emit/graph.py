@@ -22,7 +22,7 @@ from mlir_rl.importers.pytorch.emit.scalars import Scalar, constant
 from mlir_rl.importers.pytorch.emit.shapes import reshape
 from mlir_rl.importers.pytorch.freezing import fold_constants
 
-DATA_DEPENDENT = "a size or a Python number in it depends on the values in a tensor, and all sizes must be fixed"
+DATA_DEPENDENT = "a size or a Python branch in it depends on the values in a tensor; use torch.where or torch.cond"
 
 
 def problem_with(tensor: Tensor) -> str | None:
