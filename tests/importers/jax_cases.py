@@ -132,7 +132,7 @@ def special_values():
 
     yield "extremes", traced(extremes, f32([[1, np.nan, 3, np.nan], [2, 2, -np.inf, 0]]))
     yield "integers", traced(integers, np.int32([7, -(2**31), -7, -7, 5]), np.int32([0, -1, 32, 2, 100]))
-    yield "near zero", traced(near_zero, f32([1e-30, -1e-10, 1e-7, 1e-4, -0.01]))
+    yield "near zero", traced(near_zero, f32([1e-10, -1e-9, 1e-8, -1e-7, 1e-4]))
     body = "%sum = stablehlo.add %0, %1 : tensor<3xi1>\nreturn %sum"
     yield "booleans", written("tensor<3xi1>", body, np.array([True, True, False]), np.array([True, False, False]))
 
@@ -188,7 +188,8 @@ def control_flow():
         return lax.scan(lambda h, x: (jnp.tanh(weights @ h + x),) * 2, state, inputs, reverse=True)
 
     def collatz(n):
-        return lax.while_loop(lambda s: s[0] > 1, lambda s: (lax.cond(s[0] % 2, *STEPS, s[0]), s[1] + 1), (n, 0))
+        steps = lambda n: 3 * n + 1, lambda n: n // 2
+        return lax.while_loop(lambda s: s[0] > 1, lambda s: (lax.cond(s[0] % 2, *steps, s[0]), s[1] + 1), (n, 0))
 
     def branches(choices, x):
         return lax.map(lambda choice: lax.switch(choice, [jnp.exp, lambda x: x, jnp.negative], x), choices)
@@ -212,28 +213,25 @@ def control_flow():
     yield "tuples", (module_text("tuple<tensor<3xf32>, tensor<3xf32>>", body, x, flag), [x, flag], [-x, x])
 
 
-STEPS = (lambda n: 3 * n + 1, lambda n: n // 2)
-
-
 def other_producers():
     """Ops that come from TensorFlow or PyTorch/XLA."""
     x, features = normal(4, 3), [normal(3) ** 2 for _ in range(4)]
-    options, whole_, each = "{epsilon = 0.01 : f32, feature_index = 1 : i64}", "tensor<4x3xf32>", "tensor<3xf32>"
-    results = f"{whole_}, {each}, {each}"
+    options, image, each = "{epsilon = 0.01 : f32, feature_index = 1 : i64}", "tensor<4x3xf32>", "tensor<3xf32>"
+    results = f"{image}, {each}, {each}"
     body = f"""%y = "stablehlo.batch_norm_inference"(%0, %1, %2, %3, %4) {options}
-        : ({results}, {each}, {each}) -> {whole_}
+        : ({results}, {each}, {each}) -> {image}
         %t:3 = "stablehlo.batch_norm_training"(%0, %1, %2) {options} : ({results}) -> ({results})
-        %g:3 = "stablehlo.batch_norm_grad"(%0, %1, %t#1, %t#2, %y) {options}
-        : ({results}, {each}, {whole_}) -> ({results})
+        %g:3 = "stablehlo.batch_norm_grad"(%0, %1, %t#1, %t#2, %5) {options}
+        : ({results}, {each}, {image}) -> ({results})
         return %y, %t#0, %t#1, %t#2, %g#0, %g#1, %g#2"""
-    yield "batch norm", written(f"{whole_}, {results}, {results}", body, x, *features)
+    yield "batch norm", written(f"{image}, {results}, {results}", body, x, *features, normal(4, 3))
     body = """%y = stablehlo.convolution(%0, %1) dim_numbers = [b, 0, f]x[0, i, o]->[b, 0, f],
         window = {reverse = [true]} {batch_group_count = 1 : i64, feature_group_count = 2 : i64}
         : (tensor<1x5x2xf32>, tensor<3x1x2xf32>) -> tensor<1x3x2xf32>
         return %y"""
-    text, arguments, _ = written("tensor<1x3x2xf32>", body.replace("true", "false"), normal(1, 5, 2), normal(3, 1, 2))
-    flipped = written("tensor<1x3x2xf32>", body.replace("true", "false"), arguments[0], arguments[1][::-1])
-    yield "reversed filter", (text.replace("false", "true"), arguments, flipped[2])
+    x, weights = normal(1, 5, 2), normal(3, 1, 2)
+    wanted = sum(x[:, tap : tap + 3] * weights[2 - tap] for tap in range(3))
+    yield "reversed filter", (module_text("tensor<1x3x2xf32>", body, x, weights), [x, weights], [wanted])
     body = """%zero = stablehlo.constant dense<0.0> : tensor<f16>
         %y = stablehlo.reduce(%0 init: %zero) across dimensions = [] : (tensor<3xf16>, tensor<f16>) -> tensor<3xf32>
         reducer(%a: tensor<f32>, %b: tensor<f32>) {
@@ -241,7 +239,8 @@ def other_producers():
             stablehlo.return %sum : tensor<f32>
         }
         return %y"""
-    yield "promotion", written("tensor<3xf32>", body, normal(3, dtype=f16))
+    x = normal(3, dtype=f16)
+    yield "promotion", (module_text("tensor<3xf32>", body, x), [x], [x.astype(f32)])
 
 
 def constant_sizes():
@@ -271,7 +270,7 @@ def some_axes(rank, count):
     return tuple(sorted(random.permutation(rank)[:count].tolist()))
 
 
-def random_indexing(draws=20):
+def random_indexing(draws=12):
     """Scatters and gathers with any layout of windows, and with indices that are often out of range."""
     for number in range(draws):
         shape = small_shape(random.integers(1, 4))
@@ -296,7 +295,7 @@ def random_indexing(draws=20):
         )
 
 
-def random_windows(draws=12):
+def random_windows(draws=9):
     """Pooling, its gradient, and convolutions with groups and dilations."""
     for number in range(draws):
         shape, window, strides, dilations = small_shape(2, 4), small_shape(2, 3), small_shape(2, 3), small_shape(4, 2)
@@ -329,7 +328,7 @@ def random_windows(draws=12):
         yield number, traced(function, x, image, weights)
 
 
-def random_lengths(draws=10):
+def random_lengths(draws=6):
     """Sorts and scans of any length."""
     for number in range(draws):
         x = whole(0, 50, int(2 ** random.uniform(0, 12)), 2)

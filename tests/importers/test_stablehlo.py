@@ -92,6 +92,13 @@ def test_a_sharded_program_becomes_benchmarks_and_metadata(capsys, cases, tmp_pa
         mlir_rl.from_stablehlo((cases / "sharded.mlir").read_text())
 
 
+def test_a_block_that_only_moves_data_makes_no_benchmark(capsys, tmp_path):
+    ops = "stablehlo.reshape %x : (tensor<4xf32>) -> tensor<4xf32>\n%y = stablehlo.abs %z : tensor<4xf32>"
+    (tmp_path / "two.mlir").write_text(ADD.replace("%y = OP", f"%z = {ops}"))
+    command(capsys, "split", tmp_path / "two.mlir", "--individual")
+    assert [path.name for path in (tmp_path / "two_blocks").glob("*.mlir")] == ["mini_module_1.mlir"]
+
+
 def test_a_split_function_that_reorders_dependent_ops_is_refused(cases, tmp_path):
     with pytest.raises(MlirRLError, match="before an op whose result it needs"):
         parse_and_split_mlir(cases / "mlp.mlir", tmp_path, lambda operations: linear_split(operations, 2)[::-1])
