@@ -9,7 +9,7 @@ from jaxlib.mlir import ir
 
 from mlir_rl.importers.lowered import Lowered
 from mlir_rl.importers.stablehlo.booleans import respelled
-from mlir_rl.importers.stablehlo.lowering.pipeline import lower
+from mlir_rl.importers.stablehlo.lowering.pipeline import load_dialects, lower
 from mlir_rl.importers.stablehlo.outline import Function, callees_first
 from mlir_rl.importers.stablehlo.reading import (
     block_of,
@@ -24,6 +24,7 @@ from mlir_rl.importers.stablehlo.rewriting import drop_hints, extract, flatten
 @contextmanager
 def _parsed(origin: str, text: str) -> Iterator[tuple[Any, dict[str, Any]]]:
     with make_ir_context(), ir.Location.unknown():
+        load_dialects()
         yield parse(respelled(text, packed=False), origin)
 
 

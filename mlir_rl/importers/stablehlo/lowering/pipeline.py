@@ -48,8 +48,14 @@ _NEED_REFINING = tuple(
     f"stablehlo.{name}"
     for name in ("dynamic_reshape", "dynamic_pad", "dynamic_gather", "dynamic_conv", "get_dimension_size")
 )
+_DEQUANTIZE = "func.func(stablehlo-legalize-quantized-op-to-qdq,stablehlo-legalize-quant-to-math)"
 
 stablehlo.register_stablehlo_passes()
+
+
+def load_dialects() -> None:
+    """JAX's contexts lack linalg and quant, until a pass that depends on them has run."""
+    _run(ir.Module.create(), "vhlo-legalize-to-stablehlo,stablehlo-legalize-to-linalg", "stablehlo")
 
 
 def lower(module: Any, origin: str) -> None:
@@ -61,8 +67,6 @@ def lower(module: Any, origin: str) -> None:
     refusals.check_supported(module, origin)
     entry_type = _functions(module)["main"].attributes["function_type"].value
 
-    # Linalg's ops can be made only once a pass has loaded their dialect.
-    _run(ir.Module.create(), "stablehlo-legalize-to-linalg", origin)
     _rewrite(module, "stablehlo", ["custom_call"], lower_top_k_call)
     _run(module, "symbol-dce,func.func(chlo-legalize-to-stablehlo)", origin)
     _rewrite(module, "stablehlo", None, corrections.skip_empty)
@@ -105,7 +109,7 @@ def _simplify(module: Any, origin: str) -> None:
         dynamism = "func.func(stablehlo-canonicalize-dynamism,stablehlo-check-shape-assertions)"
         _run(module, f"func.func(chlo-legalize-to-stablehlo),stablehlo-refine-shapes,{dynamism}", origin)
     if any("!quant." in str(type_) for type_ in types):
-        _run(module, "func.func(stablehlo-legalize-quantized-op-to-qdq,stablehlo-legalize-quant-to-math)", origin)
+        _run(module, _DEQUANTIZE, origin)
 
 
 def _functions(module: Any) -> dict[str, Any]:
