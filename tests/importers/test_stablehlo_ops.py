@@ -104,6 +104,14 @@ def test_booleans_in_hexadecimal_may_be_packed_or_not(literal):
     assert np.flatnonzero(mlir_rl.compile(program)(np.ones(10, bool))).tolist() == [0, 2, 9]
 
 
+def test_a_quantized_argument_is_its_stored_integers():
+    quantized = "tensor<3x!quant.uniform<u8:f32, 0.5:128>>"
+    body = f"""%size = stablehlo.abs %x : {quantized}
+        %y = stablehlo.uniform_dequantize %size : ({quantized}) -> tensor<3xf32>"""
+    program = mlir_rl.from_stablehlo(main_of(quantized, "tensor<3xf32>", body))
+    assert mlir_rl.compile(program)(np.uint8([3, 128, 201])).tolist() == [62.5, 0, 36.5]
+
+
 def through(element):
     return f"""%narrow = stablehlo.convert %x : (tensor<2x2xf32>) -> tensor<2x2x{element}>
         %y = stablehlo.convert %narrow : (tensor<2x2x{element}>) -> tensor<2x2xf32>"""
