@@ -38,8 +38,8 @@ def mismatch(results: Sequence[Array], right: Sequence[Interval], source: str = 
     return None
 
 
-def roughly(result: Array, ulps: Callable[[float], float]) -> Interval:
-    """For results that come without radii. `ulps` gives the tolerance from the type's epsilon."""
+def roughly(result: Array, ulps: Callable[[float], float] = lambda unit: unit**-0.5) -> Interval:
+    """For results that come without radii. `ulps` gives the tolerance from the epsilon; by default, half the digits."""
     if not is_float(result.dtype):
         return Interval(result)
     sizes, unit = np.nan_to_num(np.abs(result.astype(np.float64)), posinf=0), epsilon(result.dtype)

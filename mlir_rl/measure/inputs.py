@@ -72,11 +72,10 @@ class UncheckableError(ProgramError):
 
 def find_reference(program: Program) -> Reference:
     try:
-        interpreter = Interpreter(program)
+        return _search(program, partial(Interpreter(program).run, probed=True))
     except NoRuleError as error:
         caveat = f"the reference cannot interpret {error}, so results are compared with the root's alone"
         return replace(_search(program, _root_answers(program)), caveat=caveat)
-    return _search(program, partial(interpreter.run, probed=True))
 
 
 def _root_answers(program: Program) -> _Answers:
@@ -92,7 +91,7 @@ def _root_answers(program: Program) -> _Answers:
             executable.bind([*inputs, *results, workspace]).run()
         except KernelError:
             overrun = 2
-        return Answer([roughly(result, lambda unit: unit**-0.5) for result in results], Influence(), overrun)
+        return Answer([roughly(result) for result in results], Influence(), overrun)
 
     return answer
 

@@ -9,9 +9,9 @@ from mlir_rl.reference import integers
 from mlir_rl.reference.frame import Frame, Rule, UndecidedError
 from mlir_rl.reference.interval import Interval, select
 from mlir_rl.reference.nodes import Node
+from mlir_rl.reference.tensors import DYNAMIC
 
 _EQUAL, _LESS = 0, 2
-_DYNAMIC = -(1 << 63)
 Values = list[Interval]
 
 
@@ -83,7 +83,12 @@ def _for(frame: Frame, node: Node, start: Interval, end: Interval, step: Interva
     def body(values: Values) -> Values:
         return [integers.RULES["arith.addi"](values[0], step), *frame.run(node.blocks[0], values)]
 
-    return _repeat(frame, node, [start, *state], test, body)[1:]
+    (block,), carried = node.blocks, list(state)
+    frame.foresee(int(np.max((end.wide - start.wide) / step.wide)) * len(block.nodes))
+    for position, chain in block.updates_in_place.items():
+        carried[position] = carried[position].writable()
+        frame.in_place.update(chain)
+    return [each.tidied() for each in _repeat(frame, node, [start, *carried], test, body)[1:]]
 
 
 def _points(bounds: Sequence[Sequence[int]]) -> Iterator[Values]:
@@ -93,7 +98,7 @@ def _points(bounds: Sequence[Sequence[int]]) -> Iterator[Values]:
 def _forall(frame: Frame, node: Node, *operands: Interval) -> Values:
     given = (each.value.item() for each in operands)
     static = (node.attributes[f"static{name}"] for name in ("LowerBound", "UpperBound", "Step"))
-    bounds = [[next(given) if number == _DYNAMIC else number for number in each] for each in static]
+    bounds = [[next(given) if number == DYNAMIC else number for number in each] for each in static]
     (block,), shared = node.blocks, [each.writable() for each in operands[node.groups()[3]]]
     for point in _points(bounds):
         frame.run(block, [*point, *shared])

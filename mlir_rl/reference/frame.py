@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from mlir_rl.reference.interval import Array, Interval
-from mlir_rl.reference.nodes import Block, Function, Node
+from mlir_rl.reference.nodes import Block, Function, Node, NoRuleError
 
 Rule = Callable[..., Any]
 """Takes the frame, the node and its operands. Gives an interval, a list of them, or None."""
@@ -35,6 +36,9 @@ class Frame:
     """Among those points, the ones that have taken this branch."""
     overrun: int | None = None
     """The least size of a dimension that an index was out of the range of."""
+    in_place: set[Node] = field(default_factory=set)
+    """The nodes that read or update a tensor which a running loop has its own copy of."""
+    steps_left: float = math.inf
 
     def run(self, block: Block, arguments: Sequence[Interval]) -> list[Interval]:
         self.values.update(zip(block.arguments, arguments, strict=True))
@@ -44,6 +48,7 @@ class Frame:
         return [self.values[value] for value in block.terminator.operands]
 
     def step(self, node: Node) -> None:
+        self.spend(1)
         operands = [self.values[value] for value in node.operands]
         results = self.rules[node.name](self, node, *operands)
         for number, result in zip(
@@ -52,6 +57,14 @@ class Frame:
             if result.radius is not None and not result.sources:
                 result = result._replace(sources=frozenset().union(*(each.sources for each in operands)))
             self.values[number] = result
+
+    def spend(self, steps: int) -> None:
+        self.steps_left -= steps
+        self.foresee(0)
+
+    def foresee(self, steps: int) -> None:
+        if steps > self.steps_left:
+            raise NoRuleError("so many sequential steps")
 
     def forget(self, values: Sequence[int]) -> None:
         for value in values:

@@ -14,6 +14,9 @@ from mlir_rl.reference.interval import Array, Interval
 from mlir_rl.reference.nodes import Function, Node, NoRuleError, read_function
 from mlir_rl.reference.probes import Influence, Probes
 
+_MOST_STEPS, _LEAST_WORK_IN_A_STEP = 500_000, 1000
+"""A step of the interpreter takes some microseconds, however few elements it works on."""
+
 
 def _on_operands(rule: Callable[..., Any]) -> Rule:
     return lambda _, __, *operands: rule(*operands)
@@ -59,6 +62,8 @@ class Answer:
 class Interpreter:
     def __init__(self, program: Program) -> None:
         self._signature, self._function = program.signature, read_function(program)
+        work = sum(max(op.flops, op.iterations) for op in program.operations.values())
+        self._most_steps = _MOST_STEPS + work / _LEAST_WORK_IN_A_STEP
         for node in (each for outer in self._function.body.nodes for each in outer.walk()):
             if node.name not in RULES or any(type_.dtype.hasobject for type_ in node.types):
                 raise NoRuleError(node.name + " on that type" * (node.name in RULES))
@@ -67,7 +72,7 @@ class Interpreter:
         """On the arguments and then the weights. With `probed`, it also finds out which ops affect the results."""
         body, count = self._function.body, len(self._signature.arguments)
         given = [_signless(each if isinstance(each, Interval) else Interval(each)) for each in inputs]
-        frame = Frame(self._function, RULES, given[count:])
+        frame = Frame(self._function, RULES, given[count:], steps_left=self._most_steps)
         for number, argument in zip(body.arguments, given, strict=False):
             frame.values[number] = argument.writable() if number in self._function.memrefs else argument
         outputs = self._outputs()

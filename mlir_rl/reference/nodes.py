@@ -24,6 +24,7 @@ _IGNORED = (
     "bufferization.dealloc_tensor",
 )
 """Only timers and printers are left to call, once a program has loaded."""
+_UPDATES, _LOOKUPS = ("tensor.insert", "tensor.insert_slice"), ("tensor.extract", "tensor.extract_slice")
 _UNTERMINATED = "scf.forall.in_parallel"
 _INDEX_OPS = {
     **{f"index.{name}": f"arith.{name}i" for name in ("add", "sub", "mul", "and", "or", "xor", "shl", "cmp")},
@@ -36,7 +37,7 @@ _INDEX_OPS = {
 
 
 class NoRuleError(Exception):
-    """The interpreter does not know what the message names."""
+    """The interpreter cannot run what the message names."""
 
 
 class Type(NamedTuple):
@@ -100,6 +101,28 @@ class Block:
         for node in reversed(self.nodes):
             found[node] = [value for value in node.reads - needed if value in self.defined]
             needed |= node.reads
+        return found
+
+    @cached_property
+    def updates_in_place(self) -> dict[int, list[Node]]:
+        """Of a for loop's body: for each carried tensor whose old contents no step needs, the nodes that touch it."""
+        found = {}
+        for position, value in enumerate(self.arguments[1:]):
+            chain, older = [], set[int]()
+            for node in self.nodes:
+                if not older.isdisjoint(node.reads):
+                    break
+                if value in node.reads:
+                    chain.append(node)
+                    if node.name in _UPDATES and node.operands[1] == value != node.operands[0]:
+                        older.add(value)
+                        (value,) = node.results
+                    elif node.name not in _LOOKUPS:
+                        break
+            else:
+                yielded = self.terminator.operands
+                if older and older.isdisjoint(yielded) and yielded.count(value) == 1 and yielded[position] == value:
+                    found[position] = chain
         return found
 
     def leading_to(self, values: set[int] | frozenset[int]) -> list[Node]:

@@ -12,7 +12,8 @@ from mlir_rl.reference.frame import Frame, Rule, UndecidedError
 from mlir_rl.reference.interval import JUMP, Array, Interval, joined, select, undefined
 from mlir_rl.reference.nodes import WEIGHT, Node
 
-_DYNAMIC = -(1 << 63)
+DYNAMIC = -(1 << 63)
+_ELEMENTS_COPIED_IN_A_STEP = 1 << 14
 
 
 def _number(scalar: Interval) -> int:
@@ -21,7 +22,7 @@ def _number(scalar: Interval) -> int:
 
 def _merged(static: Sequence[int], dynamic: Sequence[Interval]) -> list[int]:
     given = map(_number, dynamic)
-    return [next(given) if number == _DYNAMIC else number for number in static]
+    return [next(given) if number == DYNAMIC else number for number in static]
 
 
 def _shape(node: Node, sizes: Sequence[Interval]) -> list[int]:
@@ -91,10 +92,12 @@ def _extract_slice(frame: Frame, node: Node, source: Interval, *dynamic: Interva
     place, certain = _slices(frame, node, source, dynamic)
     wanted, shape = list(node.types[0].shape), []
     for size in source.value[place].shape:  # the result may leave out dimensions of size 1
-        if wanted and wanted[0] in (size, _DYNAMIC):
+        if wanted and wanted[0] in (size, DYNAMIC):
             shape.append(size)
             wanted.pop(0)
     part = source.moved(lambda array: array[place].reshape(shape))
+    if node in frame.in_place:
+        part = part.moved(np.array)
     if node.types[0].is_memref and not certain:
         raise UndecidedError
     return part if node.types[0].is_memref else part.tidied().doubted(np.array(not certain))
@@ -110,11 +113,19 @@ def _written(target: Interval, place: Any, source: Interval) -> Interval:
     return Interval(value, radius).tidied()
 
 
+def _updated(frame: Frame, node: Node, target: Interval, place: Any, source: Interval) -> Interval:
+    if node in frame.in_place:
+        target.write(place, source)
+        return target
+    frame.spend(target.value.size // _ELEMENTS_COPIED_IN_A_STEP)
+    return _written(target, place, source)
+
+
 def _insert_slice(frame: Frame, node: Node, source: Interval, target: Interval, *dynamic: Interval) -> Interval | None:
     place, certain = _slices(frame, node, target, dynamic)
     part = source.moved(lambda array: array.reshape(target.value[place].shape))
     if node.results:
-        return _written(target, place, part).doubted(np.array(not certain))
+        return _updated(frame, node, target, place, part).doubted(np.array(not certain))
     target.write(place, part)  # the shared output of an scf.forall
     return None
 
@@ -147,7 +158,7 @@ def _insert(frame: Frame, node: Node, element: Interval, target: Interval, *indi
     unsure = overrun | any(index.radius is not None for index in indices)
     place, element = tuple(index.item() for index in place), element.moved(lambda array: array.reshape(()))
     if node.results:
-        return _written(target, place, element).doubted(unsure)
+        return _updated(frame, node, target, place, element).doubted(unsure)
     if unsure.any():
         raise UndecidedError
     frame.store(target, place, element)

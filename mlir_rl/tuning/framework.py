@@ -8,8 +8,10 @@ from mlir_rl.ir.program import Program
 from mlir_rl.ir.weights import Example
 from mlir_rl.measure.checking import mismatch, roughly
 from mlir_rl.reference.floats import epsilon
+from mlir_rl.reference.frame import UndecidedError
 from mlir_rl.reference.interpreter import Interpreter
 from mlir_rl.reference.interval import Array, Interval, is_float
+from mlir_rl.reference.nodes import NoRuleError
 
 _CLOSE_ULPS, _MOST_CLOSE = 256, 2e-3
 """Results within that many units in the last place, and that part of their size, need no error analysis."""
@@ -39,7 +41,10 @@ def _radii(program: Program, example: Example) -> list[Array]:
     inputs: list[Array | Interval] = [_blurred(argument) for argument in example.arguments]
     for buffer in program.signature.weights:
         inputs.append(weights[buffer.name] if buffer.name else np.zeros(buffer.shape, buffer.dtype))
-    return [result.spread for result in Interpreter(program).run(inputs).results]
+    try:
+        return [result.spread for result in Interpreter(program).run(inputs).results]
+    except (NoRuleError, UndecidedError):
+        return [roughly(result).spread for result in example.results]
 
 
 def _blurred(argument: Array) -> Interval:

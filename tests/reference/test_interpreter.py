@@ -13,6 +13,7 @@ from mlir_rl import Program
 from mlir_rl.ir.builder import Builder
 from mlir_rl.measure.checking import mismatch
 from mlir_rl.reference.interpreter import Interpreter
+from mlir_rl.reference.nodes import NoRuleError
 from tests.support import HAZARDS, arguments_for, assert_close, hazard, random_plan
 
 RANDOM = np.random.default_rng(0)
@@ -199,6 +200,41 @@ def test_loops_slices_and_constants():
     assert_close(squares.value, x * x)
     assert_close(total.value, x[1::2].sum(0) + np.arange(1, 5))
     assert both.value.tolist() == [1.25, -math.inf]
+
+
+HISTORY = """
+func.func @main(%x: tensor<6xi32>) -> (tensor<6xi32>, tensor<6xi32>, tensor<1xi32>) {
+  %c1 = arith.constant 1 : index
+  %end = arith.constant STEPS : index
+  %c6 = arith.constant 6 : index
+  %none = arith.constant dense<0> : tensor<1xi32>
+  %r:3 = scf.for %step = %c1 to %end step %c1 iter_args(%sums = %x, %late = %x, %seen = %none)
+      -> (tensor<6xi32>, tensor<6xi32>, tensor<1xi32>) {
+    %i = arith.remsi %step, %c6 : index
+    %h = arith.subi %i, %c1 : index
+    %old = tensor.extract_slice %sums[%i] [1] [1] : tensor<6xi32> to tensor<1xi32>
+    %before = tensor.extract_slice %sums[%h] [1] [1] : tensor<6xi32> to tensor<1xi32>
+    %sum = linalg.add ins(%old, %before : tensor<1xi32>, tensor<1xi32>) outs(%old : tensor<1xi32>) -> tensor<1xi32>
+    %new = tensor.insert_slice %sum into %sums[%i] [1] [1] : tensor<1xi32> into tensor<6xi32>
+    %first = tensor.insert_slice %sum into %late[%i] [1] [1] : tensor<1xi32> into tensor<6xi32>
+    %stale = tensor.extract %late[%i] : tensor<6xi32>
+    %second = tensor.insert %stale into %first[%h] : tensor<6xi32>
+    scf.yield %new, %second, %old : tensor<6xi32>, tensor<6xi32>, tensor<1xi32>
+  }
+  return %r#0, %r#1, %r#2 : tensor<6xi32>, tensor<6xi32>, tensor<1xi32>
+}"""
+
+
+def test_updates_in_a_loop_leave_older_values_as_they_were():
+    x = np.arange(1, 7, dtype=np.int32)
+    results = answers(HISTORY.replace("STEPS", "6"), x)
+    assert [each.value.tolist() for each in results] == [[1, 3, 6, 10, 15, 21], [2, 3, 4, 5, 6, 21], [6]]
+    assert x.tolist() == [1, 2, 3, 4, 5, 6]
+
+
+def test_a_loop_of_too_many_steps_is_not_begun():
+    with pytest.raises(NoRuleError, match="sequential steps"):
+        answers(HISTORY.replace("STEPS", "100000000"), np.ones(6, np.int32))
 
 
 FLOAT_OPS = [
