@@ -125,12 +125,14 @@ def _resume(trainer: Trainer, config: TrainConfig) -> dict[str, Any] | None:
 
 
 def _print_summary(summary: dict[str, Any]) -> None:
+    timings = summary.get("timings", {})
+    spreads = {name: timing["speedup_spread"] for name, timing in timings.items()}
     rows = [
-        (each["name"], each["family"], each["status"], times(each["speedup"]), between(each.get("speedup_spread")))
+        (each["name"], each["family"], each["status"], times(each["speedup"]), between(spreads.get(each["name"])))
         for each in summary["benchmarks"]
     ]
     print_table(("benchmark", "family", "status", "speedup", "spread"), rows)
-    print_details(each.get("detail") for each in summary["benchmarks"])
+    print_details(timing["detail"] for timing in timings.values())
     print()
     means = {**summary["families"], "all": summary}
     families = [

@@ -19,6 +19,8 @@ from mlir_rl.measure.leases import own_core
 FORMAT_VERSION = 1
 FILE_NAME = "summary.json"
 _RANDOM_EPISODES = 2
+_ROW_KEYS = ("name", "family", "status", "speedup", "schedule")
+_TIMING_KEYS = ("speedup_spread", "time_ns", "root_time_ns", "detail")
 
 
 def summarize(
@@ -49,7 +51,8 @@ def summarize(
             family: {"geomean_speedup": geomean(scores), "random_geomean_speedup": geomean(blind_families[family])}
             for family, scores in by_family(greedy).items()
         },
-        "benchmarks": [each._asdict() for each in greedy],
+        "benchmarks": [{key: getattr(each, key) for key in _ROW_KEYS} for each in greedy],
+        "timings": {each.name: {key: getattr(each, key) for key in _TIMING_KEYS} for each in greedy},
     }
 
 

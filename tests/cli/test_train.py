@@ -28,6 +28,9 @@ def test_a_run_leaves_its_results_and_resumes(matmul_file, tmp_path):
     assert benchmark.keys() == {"name", "family", "status", "speedup", "schedule"}
     assert (summary["geomean_speedup"], summary["failures"]) == (pytest.approx(benchmark["speedup"]), 0)
     assert summary["random_geomean_speedup"] > 0
+    timing = summary["timings"][benchmark["name"]]
+    assert benchmark["speedup"] == timing["root_time_ns"] / timing["time_ns"]
+    assert timing["speedup_spread"][0] <= benchmark["speedup"] <= timing["speedup_spread"][1]
     assert (folder / "learning_curve.png").read_bytes().startswith(b"\x89PNG")
     assert list((folder / "tensorboard").glob("events.*"))
     assert "mine" in first.stdout
