@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from mlir_rl.ir.aliasing import allocation_of
 from mlir_rl.ir.bindings import body_of, defined_by, place, shape_and_element, users, walk
 from mlir_rl.ir.generic import Generic, divides_negative
 from mlir_rl.ir.index import Index
+from mlir_rl.ir.shapes import CASTS
 
 _MOST_POINTS = 1 << 20
 _BAD_DIVISOR = re.compile(r"(mod|floordiv|ceildiv) (0|-\d+)")
@@ -77,17 +79,36 @@ def check_divisors(function: ir.Operation, origin: str) -> None:
 
 
 def check_constant_operands(function: ir.Operation, origin: str) -> None:
-    """Of the ops that always run. What depends on a loop or a condition is left to the kernel's own guards."""
-    for op in (each.operation for each in body_of(function).operations):
-        for cause in _faults(op):
+    """An index under a loop or a condition may never be used, so it is left to the kernel's own guards."""
+    for op in walk(function)[1:]:
+        for cause in chain(_shape_faults(op), _faults(op) if op.parent.operation == function else ()):
             raise ProgramError(f"{place(op.location, origin)}: {op.name}: {cause}")
+
+
+def _shape_faults(op: ir.Operation) -> Iterator[str]:
+    if op.name in CASTS:
+        source, target = _uncast(op.operands[0]), op.result.type
+        if source.has_static_shape and target.has_static_shape and source.shape != target.shape:
+            yield f"its operand is a {source}, which is no {target}"
+    elif op.name == "tensor.expand_shape":
+        (sizes,) = _mixed(op, 1, "static_output_shape")
+        if any(size not in (None, own) and own >= 0 for size, own in zip(sizes, op.result.type.shape, strict=True)):
+            yield f"its output_shape is not that of {op.result.type}"
+
+
+def _uncast(value: ir.Value) -> ir.Type:
+    """The value's type, or the static one that it was cast from."""
+    source = value
+    while not source.type.has_static_shape and defined_by(source, *CASTS):
+        source = source.owner.operands[0]
+    return source.type if source.type.has_static_shape else value.type
 
 
 def _faults(op: ir.Operation) -> Iterator[str]:
     name = op.name
     if name in _ELEMENT_OPS and not _may_be_discarded(op):
         indexed, *indices = list(op.operands)[_ELEMENT_OPS[name] :]
-        yield from _outside(indexed.type, [[_constant(index)] for index in indices])
+        yield from _outside(_uncast(indexed), [[_constant(index)] for index in indices])
     elif name in _SLICE_OPS:
         offsets, sizes, strides = _mixed(op, _SLICE_OPS[name] + 1, "static_offsets", "static_sizes", "static_strides")
         if any(size is not None and size < 0 for size in sizes):
@@ -95,7 +116,7 @@ def _faults(op: ir.Operation) -> Iterator[str]:
         if all(sizes):
             spans = zip(offsets, sizes, strides, strict=True)
             ends = [[at, at + (n - 1) * step] if at is not None and n and step else [at] for at, n, step in spans]
-            yield from _outside(op.operands[_SLICE_OPS[name]].type, ends)
+            yield from _outside(_uncast(op.operands[_SLICE_OPS[name]]), ends)
     elif name == "tensor.pad":
         low, high = _mixed(op, 1, "static_low", "static_high")
         yield from ("its padding is negative; crop with tensor.extract_slice" for n in low + high if (n or 0) < 0)
@@ -103,10 +124,6 @@ def _faults(op: ir.Operation) -> Iterator[str]:
         yield from ("a size is negative" for size in op.operands if (_constant(size) or 0) < 0)
     elif name == "scf.for" and (step := _constant(op.operands[2])) is not None and step <= 0:
         yield f"its step is {step}, and must be above 0"
-    elif name in ("tensor.cast", "memref.cast") and defined_by(op.operands[0], name):
-        source, target = op.operands[0].owner.operands[0].type, op.result.type
-        if source.has_static_shape and target.has_static_shape and source.shape != target.shape:
-            yield f"its operand is a {source}, which is no {target}"
     elif name == "memref.reinterpret_cast" and isinstance(base := allocation_of(op.operands[0]), ir.Value):
         (offset,), sizes, strides = _mixed(op, 1, "static_offsets", "static_sizes", "static_strides")
         if offset is not None and all(sizes) and None not in strides and base.type.has_static_shape:

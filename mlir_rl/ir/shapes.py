@@ -4,9 +4,13 @@ from mlir import ir
 
 from mlir_rl.errors import ProgramError
 from mlir_rl.ir.bindings import body_of, create, defined_by, is_linalg, place, run_passes, walk
+from mlir_rl.ir.screening import screen
 
-_CASTS = ("tensor.cast", "memref.cast")
-_FOLD = "canonicalize,resolve-shaped-type-result-dims,scf-for-loop-canonicalization,canonicalize"
+CASTS = ("tensor.cast", "memref.cast")
+_FOLD = (
+    "convert-elementwise-to-linalg,canonicalize,resolve-shaped-type-result-dims,scf-for-loop-canonicalization,"
+    "canonicalize"
+)
 
 
 def is_dynamic(type_: ir.Type) -> bool:
@@ -17,10 +21,14 @@ def make_static(function: ir.Operation, origin: str) -> None:
     """Give the results and the operands of linalg ops static shapes. A program that has them stays as written."""
     for type_ in filter(is_dynamic, function.attributes["function_type"].value.inputs):
         raise ProgramError(f"{place(function.location, origin)}: {type_} has a dynamic shape; give every size")
+    if not _dynamic_operands(function):
+        return
     progress = True
     while progress and _dynamic_operands(function):
+        screen(str(function.parent), origin, _FOLD)  # folding aborts on some sizes that contradict each other
         run_passes(function, _FOLD)
         progress = any([_refine(op) for op in walk(function)])  # noqa: C419
+    _check_loops_keep_shapes(function, origin)
     for op, type_ in _dynamic_operands(function):
         cause = f"{type_} has a dynamic shape, whose sizes do not follow from constants; give every size"
         raise ProgramError(f"{place(op.location, origin)}: {op.name}: {cause}")
@@ -33,6 +41,15 @@ def update_function_type(function: ir.Operation) -> None:
     function.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(*types))
     if "res_attrs" in function.attributes:
         del function.attributes["res_attrs"]
+
+
+def _check_loops_keep_shapes(function: ir.Operation, origin: str) -> None:
+    """Upstream assumes that a loop keeps the shape that it starts with. Where that is unproven, a cast is left."""
+    for loop in [op for op in walk(function) if op.name == "scf.for" and len(op.results)]:
+        for op in walk(loop):
+            if op.name == "tensor.cast" and is_dynamic(op.operands[0].type) and not is_dynamic(op.result.type):
+                cause = "the shape of a tensor in it may change from one iteration to the next; give every size"
+                raise ProgramError(f"{place(loop.location, origin)}: scf.for: {cause}")
 
 
 def _dynamic_operands(function: ir.Operation) -> list[tuple[ir.Operation, ir.Type]]:
@@ -52,6 +69,11 @@ def _refine(op: ir.Operation) -> bool:
     if op.name in ("scf.if", "scf.index_switch"):
         yields = [region.blocks[0].operations[-1].operation for region in op.regions if len(op.results)]
         return any(_retype([(each, number) for each in yields], [result]) for number, result in enumerate(op.results))
+    if op.name == "tensor.reshape" and is_dynamic(op.result.type) and defined_by(op.operands[1], "arith.constant"):
+        shape = [int(size) for size in op.operands[1].owner.attributes["value"]]
+        if min(shape, default=0) >= 0:
+            _set_type(op.result, ir.RankedTensorType.get(shape, op.result.type.element_type))
+            return True
     if op.name == "scf.while":
         return _refine_while(op)
     return op.name == "arith.select" and _retype([(op, 1), (op, 2)], [op.result])
@@ -95,17 +117,22 @@ def _retype(uses: list[tuple[ir.Operation, int]], values: list[ir.Value]) -> boo
     for (op, number), source in zip(uses, sources, strict=True):
         op.operands[number] = source
     for value in values:
-        dynamic = value.type
-        value.set_type(sources[0].type)
-        is_argument = isinstance(value.owner, ir.Block)
-        with ir.InsertionPoint.at_block_begin(value.owner) if is_argument else ir.InsertionPoint.after(value.owner):
-            cast = _cast(value, dynamic)
-        value.replace_all_uses_except(cast, cast.owner.operation)
+        _set_type(value, sources[0].type)
     return True
 
 
+def _set_type(value: ir.Value, static: ir.Type) -> None:
+    """Its users get a cast to the type that it had."""
+    dynamic = value.type
+    value.set_type(static)
+    is_argument = isinstance(value.owner, ir.Block)
+    with ir.InsertionPoint.at_block_begin(value.owner) if is_argument else ir.InsertionPoint.after(value.owner):
+        cast = _cast(value, dynamic)
+    value.replace_all_uses_except(cast, cast.owner.operation)
+
+
 def _static_source(value: ir.Value) -> ir.Value | None:
-    if is_dynamic(value.type) and defined_by(value, *_CASTS) and not is_dynamic(value.owner.operands[0].type):
+    if is_dynamic(value.type) and defined_by(value, *CASTS) and not is_dynamic(value.owner.operands[0].type):
         return value.owner.operands[0]
     return None
 

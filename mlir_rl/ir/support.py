@@ -3,9 +3,10 @@
 import math
 
 from mlir import ir
+from mlir.dialects.arith import AtomicRMWKind
 
 from mlir_rl.errors import ProgramError
-from mlir_rl.ir.bindings import ANY_OP, TAG, linalg_ops, place, run_transform, users, walk
+from mlir_rl.ir.bindings import ANY_OP, TAG, body_of, linalg_ops, place, run_transform, users, walk
 from mlir_rl.ir.expr import element_bytes
 from mlir_rl.ir.signature import DTYPES
 from mlir_rl.ir.signless import signless
@@ -16,9 +17,8 @@ _EXCEPTIONS = ("arith.scaling_extf", "arith.scaling_truncf")
 _LISTED = {
     "affine": "apply delinearize_index for if linearize_index load max min parallel prefetch store vector_load "
     "vector_store yield",
-    "bufferization": "alloc_tensor clone dealloc_tensor materialize_in_destination to_buffer to_tensor",
+    "bufferization": "alloc_tensor dealloc_tensor materialize_in_destination to_buffer to_tensor",
     "builtin": "unrealized_conversion_cast",
-    "cf": "br cond_br switch",
     "func": "func return",
     "linalg": "generic index yield",
     "llvm": "add and ashr fadd fcmp fdiv fmul fneg fpext fptosi fptoui fptrunc frem fsub icmp lshr mlir.constant "
@@ -26,18 +26,27 @@ _LISTED = {
     "llvm.intr": "abs ceil copysign cos ctpop exp exp2 fabs floor fma fmuladd log log10 log2 maximum maxnum minimum "
     "minnum pow round sin smax smin sqrt trunc umax umin",
     "memref": "alloc alloca alloca_scope alloca_scope.return assume_alignment atomic_rmw atomic_yield cast "
-    "collapse_shape copy dealloc dim expand_shape extract_strided_metadata generic_atomic_rmw get_global load "
-    "prefetch rank reinterpret_cast reshape store subview transpose view",
+    "collapse_shape copy dealloc dim distinct_objects expand_shape extract_strided_metadata generic_atomic_rmw "
+    "get_global load prefetch rank reinterpret_cast reshape store subview transpose view",
     "tensor": "bitcast cast collapse_shape concat dim empty expand_shape extract extract_slice from_elements generate "
     "insert insert_slice pad parallel_insert_slice rank reshape splat yield",
     "ub": "poison",
     "vector": "bitcast broadcast compressstore constant_mask contract create_mask deinterleave expandload extract "
-    "extract_strided_slice fma from_elements gather insert insert_strided_slice interleave load maskedload "
+    "extract_strided_slice fma from_elements gather insert insert_strided_slice interleave load mask maskedload "
     "maskedstore outerproduct reduction scatter shape_cast shuffle step store to_elements transfer_read "
-    "transfer_write transpose type_cast",
+    "transfer_write transpose type_cast yield",
 }
 _OPS = frozenset(f"{dialect}.{name}" for dialect, names in _LISTED.items() for name in names.split())
 _ON_UNRANKED = frozenset(f"{kind}.{name}" for kind in ("tensor", "memref") for name in ("cast", "dim", "rank"))
+_ON_FLAT_VECTORS = frozenset(
+    [
+        *(f"vector.{name}" for name in ("load", "store", "maskedload", "maskedstore", "scatter")),
+        *(f"math.{name}" for name in ("clampf", "isinf", "isnormal")),
+        *("affine.vector_load", "affine.vector_store"),
+    ]
+)
+_MASKABLE = ("vector.reduction", "vector.contract", "vector.outerproduct", "vector.yield")
+_ATOMIC_PRODUCTS = (AtomicRMWKind.mulf, AtomicRMWKind.muli)
 _WIDEST_INTEGER = 128
 _MOST_ELEMENTS = 1 << 56
 _ELEMENT_NAMES = "bf16, f16, f32, f64, i1, index, or integers of 8, 16, 32 or 64 bits"
@@ -106,13 +115,41 @@ def _refusal(op: ir.Operation, known: dict[ir.Type, str | None]) -> str | None:
         return " is not supported"
     if name == "builtin.unrealized_conversion_cast" and (len(types) != 2 or len(set(map(_signless, types))) > 1):
         return " may only add or remove the sign of an integer type"
-    if name.startswith(("vector.", "affine.vector")) and any(map(_holds_booleans, types)):
-        return " cannot load or store i1"
+    if (form := _unsupported_form(op, types)) is not None:
+        return f" is not supported {form}"
     if name == "arith.constant" and isinstance(types[0], ir.RankedTensorType):
         size = math.prod(types[0].shape) * element_bytes(str(types[0].element_type))
         if size > 1 << 20 and size > (most := Limits.in_force().memory_gib) * 2**30:
             return f" is larger than the limit of {most:g} GiB; {how_to_raise('memory_gib')}"
     return None
+
+
+def _unsupported_form(op: ir.Operation, types: list[ir.Type]) -> str | None:
+    """The uses of a listed op that upstream does not lower."""
+    name = op.name
+    if name.startswith(("vector.", "affine.vector")) and any(map(_holds_booleans, types)):
+        return "on arrays of i1"
+    if name in _ON_FLAT_VECTORS and any(isinstance(each, ir.VectorType) and each.rank > 1 for each in types):
+        return "on vectors of several dimensions"
+    if name in ("vector.extract", "vector.insert"):
+        rank = types[name == "vector.insert"].rank
+        leading = list(op.attributes["static_position"])[: rank - 1]
+        return "with a variable row" if ir.ShapedType.get_dynamic_size() in leading else None
+    if name == "vector.mask" and body_of(op).operations[0].operation.name not in _MASKABLE:
+        return "around this op; give the op its own mask"
+    if name == "memref.atomic_rmw" and op.attributes["kind"].value in _ATOMIC_PRODUCTS:
+        return "for products"
+    if name == "memref.generic_atomic_rmw" and isinstance(types[-1], ir.FloatType):
+        return "on floats"
+    if name in ("memref.alloc", "memref.alloca") and not _is_row_major(types[-1]):
+        return f"with a layout, as in {types[-1]}"
+    if name == "ub.poison" and isinstance(types[0], ir.RankedTensorType | ir.MemRefType):
+        return "for arrays; use tensor.empty"
+    return "with branches between blocks" if any(len(region.blocks) > 1 for region in op.regions) else None
+
+
+def _is_row_major(type_: ir.MemRefType) -> bool:
+    return type_ == ir.MemRefType.get(type_.shape, type_.element_type)
 
 
 def _type_refusal(type_: ir.Type) -> str | None:

@@ -61,6 +61,13 @@ CONSTANT_SIZES = {
         %r = call @double(%f) : (!d) -> !d""",
         2 * V[[0, 2, 1, 3]],
     ),
+    "reshape-and-arith": (
+        "tensor<?x?xf32>",
+        """%shape = tensor.from_elements %c1, %c4 : tensor<2xindex>
+        %x = tensor.reshape %any(%shape) : (!d, tensor<2xindex>) -> tensor<?x?xf32>
+        %r = arith.negf %x : tensor<?x?xf32>""",
+        [-V],
+    ),
     "unranked": (
         "!d",
         """%u = tensor.cast %v : !v to tensor<*xf32>
@@ -273,6 +280,22 @@ def test_an_ordinary_program_loads_and_is_right(name):
     again = Program.from_text(Generated(program.code))
     assert (again.hash, again.code) == (program.hash, program.code)
     assert_close(mlir_rl.compile(program)(V, M), answer)
+
+
+def test_a_loop_that_grows_a_tensor_is_refused():
+    body = """%r = scf.for %i = %c0 to %c4 step %c1 iter_args(%x = %any) -> !d {
+      %longer = tensor.concat dim(0) %x, %x : (!d, !d) -> !d
+      %y = func.call @double(%longer) : (!d) -> !d
+      scf.yield %y : !d
+    }"""
+    with pytest.raises(mlir_rl.MlirRLError, match=r"program:\d+:\d+"):
+        Program.from_text(text_of("!d", body), "main")
+
+
+def test_sizes_that_contradict_each_other_are_refused():
+    result, body, _ = CONSTANT_SIZES["pack"]
+    with pytest.raises(mlir_rl.MlirRLError, match="tile size"):
+        Program.from_text(text_of(result, body.replace("[%c2]", "[%c4]")), "main")
 
 
 def test_a_driver_gives_its_sizes_to_the_kernel_and_returns_what_it_prints():

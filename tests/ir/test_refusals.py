@@ -50,6 +50,21 @@ def copy(read, written="i", size=4, loops=4):
             "-> tensor<?xf32> %x = tensor.extract %t[%n] : tensor<?xf32>",
             r"linalg.exp: tensor<\?xf32> has a dynamic shape",
         ),
+        (
+            "%a = tensor.cast %v : !v to tensor<?xf32> %b = tensor.cast %a : tensor<?xf32> to tensor<8xf32> "
+            "%x = tensor.extract %b[%n] : tensor<8xf32>",
+            "is a tensor<4xf32>, which is no tensor<8xf32>",
+        ),
+        (
+            "%t = tensor.expand_shape %v [[0, 1]] output_shape [1, 8] : !v into tensor<1x4xf32> "
+            "%x = tensor.extract %t[%n, %n] : tensor<1x4xf32>",
+            "output_shape",
+        ),
+        (
+            "%w = vector.broadcast %zero : f32 to vector<2x2xf32> "
+            "%x = vector.extract %w[%n, 0] : f32 from vector<2x2xf32>",
+            "not supported with a variable row",
+        ),
         ("%x = tensor.extract %v[%c4] : !v", "index 4 is out of range for dimension 0 of tensor<4xf32>"),
         (f"%t = tensor.extract_slice %v[%c4] [2] [1] : !v to tensor<2xf32> {FIRST} : tensor<2xf32>", "index 4 is out"),
         ("%i = affine.apply affine_map<(i) -> (i floordiv 0)>(%n) %x = tensor.extract %v[%i] : !v", "floordiv 0"),
