@@ -98,12 +98,6 @@ class Program:
     def flops(self) -> int:
         return sum(operation.flops for operation in self.operations.values())
 
-    @cached_property
-    def looks_up(self) -> bool:
-        """Whether an op's body reads memory by itself, as an embedding does, so that integers may be indices."""
-        obstacles = (operation.obstacle or "" for operation in self.operations.values())
-        return any(obstacle.endswith(("tensor.extract", "memref.load")) for obstacle in obstacles)
-
     def __repr__(self) -> str:
         return f"<Program {self.name}: {len(self.operations)} linalg ops>"
 
