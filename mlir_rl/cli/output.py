@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from mlir_rl.errors import MlirRLError, ScheduleError
+from mlir_rl.errors import MismatchError, MlirRLError, ScheduleError
 from mlir_rl.measure.job import MachineGoneError, WorkerError
 from mlir_rl.measure.meter import MEASURES
 from mlir_rl.process import exit_on_interrupt, sigterm_interrupts
@@ -39,7 +39,9 @@ def exit_on_bad_input() -> Iterator[None]:
         sys.exit(FAILED)
     except MlirRLError as error:
         print(f"error: {error}", file=sys.stderr)
-        sys.exit(FAILED if isinstance(error, FailedRunError | WorkerError | MachineGoneError) else BAD_INPUT)
+        sys.exit(
+            FAILED if isinstance(error, FailedRunError | MachineGoneError | MismatchError | WorkerError) else BAD_INPUT
+        )
     except OSError as error:  # a full disk, say, under a library that writes for us
         print(f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error}", file=sys.stderr)
         sys.exit(FAILED)
