@@ -37,7 +37,11 @@ def bufferize(module: ir.Module, kernel: ir.Operation) -> None:
             _read_from_copy(op)
         elif op.name == "tensor.bitcast":
             _bitcast_elements(op)
-    run_passes(kernel, "convert-elementwise-to-linalg")
+        elif op.name == "ub.poison" and isinstance(op.result.type, ir.RankedTensorType):
+            with ir.InsertionPoint(op):
+                op.result.replace_all_uses_with(create("tensor.empty", result=op.result.type))
+            op.erase()
+    run_passes(kernel, "convert-elementwise-to-linalg,lower-affine,lift-cf-to-scf")
     yield_into_fixed_buffers(kernel)
     _unshare_fills(kernel)
     _shorten_analysis(kernel)

@@ -18,9 +18,12 @@ _BIAS_DIFFERENCE = 112
 
 def add_builtins(module: ir.Module, code: str) -> None:
     """Those that a program with this text may need."""
-    routines = [("__truncsfbf2", "f32", _round_to_bf16)] * ("bf16" in code)
+    routines: list[tuple[str, str, Callable[[Lanes], Lanes]]] = []
+    if "bf16" in code:
+        routines += [("__truncsfbf2", "f32", _round_to_bf16), ("__truncdfbf2", "f64", _round_to_bf16)]
     if "f16" in code.replace("bf16", ""):
         routines += [("__truncsfhf2", "f32", _round_to_f16), ("__extendhfsf2", "f16", _extend_f16)]
+        routines += [("__truncdfhf2", "f64", lambda x: convert_float(x, "f16"))]
     parsed = ir.Module.parse("\n".join(_routine(*each) for each in routines))
     for op in list(parsed.body.operations):
         module.body.append(op)

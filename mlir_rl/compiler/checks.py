@@ -11,8 +11,17 @@ from mlir_rl.compiler.faults import BAD_INDEX, ZERO_DIVISOR
 from mlir_rl.compiler.ranges import Ranges, whole_range
 from mlir_rl.ir.bindings import create
 
-_UNSIGNED_DIVISIONS = ("arith.divui", "arith.remui", "arith.ceildivui")
-_SIGNED_DIVISIONS = ("arith.divsi", "arith.remsi", "arith.ceildivsi", "arith.floordivsi")
+_UNSIGNED_DIVISIONS = ("arith.divui", "arith.remui", "arith.ceildivui", "index.divu", "index.remu", "index.ceildivu")
+_SIGNED_DIVISIONS = (
+    "arith.divsi",
+    "arith.remsi",
+    "arith.ceildivsi",
+    "arith.floordivsi",
+    "index.divs",
+    "index.rems",
+    "index.ceildivs",
+    "index.floordivs",
+)
 _PREDICATES = ("eq", "ne", "slt", "sle", "sgt", "sge", "ult", "ule", "ugt", "uge")
 
 
@@ -33,7 +42,7 @@ def check(op: ir.Operation, ranges: Ranges) -> Check | None:
 def constant(number: int, type_: ir.Type) -> ir.Value:
     is_vector = isinstance(type_, ir.VectorType)
     element = type_.element_type if is_vector else type_
-    scalar = (ir.FloatAttr if isinstance(element, ir.FloatType) else ir.IntegerAttr).get(element, number)
+    scalar = ir.Attribute.parse(f"{float(number) if isinstance(element, ir.FloatType) else number} : {element}")
     return create(
         "arith.constant", result=type_, value=ir.DenseElementsAttr.get_splat(type_, scalar) if is_vector else scalar
     )
@@ -159,7 +168,7 @@ def _power(op: ir.Operation, ranges: Ranges) -> Check | None:
 
 
 _CHECKS: dict[str, Callable[[ir.Operation, Ranges], Check | None]] = {
-    **dict.fromkeys(("memref.load", "memref.store", "memref.atomic_rmw"), _element),
+    **dict.fromkeys(("memref.load", "memref.store"), _element),
     "memref.subview": _slice,
     **dict.fromkeys(("memref.copy", "memref.cast"), _equal_sizes),
     "memref.alloc": _allocation,

@@ -1,5 +1,7 @@
 """Giving unscheduled code the same expansions of `arith` and `math` ops as generated code has."""
 
+import math
+
 from mlir import ir
 
 from mlir_rl.compiler.arithmetic import expand
@@ -28,21 +30,27 @@ def expand_arithmetic(function: ir.Operation) -> None:
 def _template(op: ir.Operation, attributes: dict[str, str]) -> ir.Module | None:
     """A function that does what `op` does, if that op needs expanding."""
     types = [value.type for value in (*op.operands, op.result)]
-    if any(isinstance(type_, ir.VectorType) and type_.rank != 1 for type_ in types):
-        return None
     emit = Emitter()
     *operands, like = (_value(emit.name(), type_) for type_ in types)
-    result = expand(emit, op.name, operands, like.element, attributes)
+    shapes = list(map(str, types))
+    arguments = ", ".join(f"{operand.name}: {shape}" for operand, shape in zip(operands, shapes, strict=False))
+    flat = [each._replace(name=_reshaped(emit, each.name, shapes[n], each.type)) for n, each in enumerate(operands)]
+    result = expand(emit, op.name, flat, like.element, attributes)
     if result is None:
         return None
-    arguments = ", ".join(f"{operand.name}: {operand.type}" for operand in operands)
-    body = f"{emit.text()}\nreturn {result.name} : {result.type}"
-    return ir.Module.parse(f"func.func @template({arguments}) -> {result.type} {{\n{body}\n}}")
+    name = _reshaped(emit, result.name, result.type, shapes[-1])
+    body = f"{emit.text()}\nreturn {name} : {shapes[-1]}"
+    return ir.Module.parse(f"func.func @template({arguments}) -> {shapes[-1]} {{\n{body}\n}}")
+
+
+def _reshaped(emit: Emitter, name: str, source: str, target: str) -> str:
+    """Expansions work on vectors of one dimension."""
+    return name if source == target else emit.op(f"vector.shape_cast {name} : {source} to {target}")
 
 
 def _value(name: str, type_: ir.Type) -> Value:
     if isinstance(type_, ir.VectorType):
-        return Value(name, str(type_.element_type), type_.shape[0])
+        return Value(name, str(type_.element_type), math.prod(type_.shape))
     return Value(name, str(type_))
 
 

@@ -15,7 +15,7 @@ from mlir_rl.compiler.faults import Faults
 from mlir_rl.compiler.ranges import Ranges
 from mlir_rl.ir.bindings import TAG, body_of, create, is_linalg, walk
 
-_ACCESSES = ("memref.load", "memref.store", "memref.atomic_rmw", "memref.copy")
+_ACCESSES = ("memref.load", "memref.store", "memref.copy")
 _DECIDING_OPERAND = {"arith.andi": 0, "arith.muli": 0, "arith.ori": -1}
 """The operand that gives each op its result, whatever the other is."""
 
@@ -63,7 +63,7 @@ class _Guards:
         is_unsafe = any(value in self._unsafe for value in memrefs)
         if is_unsafe or (found and not found.harmless):
             self._unsafe.update(value for value in op.results if isinstance(value.type, ir.MemRefType))
-        is_deferred = op.name.startswith(("arith.", "math.")) or op.name == "memref.load"
+        is_deferred = op.name.startswith(("arith.", "math.", "index.")) or op.name == "memref.load"
         if code is not None and not is_deferred:
             self._report(code)
         results = list(op.results)

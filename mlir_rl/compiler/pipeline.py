@@ -6,6 +6,7 @@ from itertools import accumulate
 
 from mlir import ir
 
+from mlir_rl.compiler.atomics import make_atomics_plain
 from mlir_rl.compiler.bufferize import bufferize
 from mlir_rl.compiler.builtins import add_builtins
 from mlir_rl.compiler.expansion import expand_arithmetic
@@ -106,6 +107,7 @@ def lower(scheduled: Scheduled) -> Faults:
     """Bring the module to the LLVM dialect, and give the faults that it can report."""
     module, kernel = scheduled.module, scheduled.kernel
     run_passes(kernel, "cse,canonicalize,lower-affine")
+    make_atomics_plain(kernel)
     faults = insert_guards(kernel, {each.attributes["sym_name"].value: each for each in scheduled.functions})
     _copy_strided_with_loops(kernel)
     expand_arithmetic(kernel)

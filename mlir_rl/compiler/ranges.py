@@ -60,7 +60,7 @@ class Ranges:
     def _range_of(self, op: ir.Operation) -> Range | None:
         name, operands = op.name, [self[value] for value in op.operands]
         natural = [each for each in operands if each.low >= 0]
-        if name == "arith.constant":
+        if name == "arith.constant" and whole_range(op.result.type).high < 1 << 63:  # the bindings read no more bits
             value = int(op.attributes["value"].value)
             return Range(value, value)
         if name == "linalg.index":

@@ -38,6 +38,7 @@ class _Slot:
 
 def plan_memory(module: ir.Module, kernel: ir.Operation) -> list[int]:
     """Move what allocations can be moved into new arguments, whose sizes this gives, and free the others."""
+    run_passes(kernel, "convert-bufferization-to-memref")
     for op in walk(kernel):
         if op.name == "memref.dealloc":
             op.erase()

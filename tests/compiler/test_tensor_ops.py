@@ -91,6 +91,20 @@ CASES = {
         "%j = arith.addi %i, %c1 : index\nscf.yield %j, %d : index, !v }",
         8 * Y,
     ),
+    "affine.for": (
+        f"%r = affine.for %i = 0 to 3 iter_args(%a = %x) -> !v {{\n"
+        f"%d = {ADD.format('%a', '%a')}\naffine.yield %d : !v }}",
+        8 * X,
+    ),
+    "atomics on a clone": (
+        "%k = bufferization.to_buffer %y : !v to memref<6xf32>\n"
+        "%m = bufferization.clone %k : memref<6xf32> to memref<6xf32>\n"
+        "%a = memref.atomic_rmw mulf %s, %m[%three] : (f32, memref<6xf32>) -> f32\n"
+        "%b = memref.generic_atomic_rmw %m[%c0] : memref<6xf32> { ^bb0(%c: f32):\n"
+        "%d = arith.addf %c, %a : f32\nmemref.atomic_yield %d : f32 }\n"
+        "%r = bufferization.to_tensor %m restrict : memref<6xf32> to !v",
+        [-4, 1, -4, -3, 5, -9],
+    ),
     "forall": (
         "%r = scf.forall (%i) = (0) to (6) step (3) shared_outs(%o = %x) -> !v {\n%f = tensor.empty() : !h\n"
         "%a = linalg.negf ins(%h : !h) outs(%f : !h) -> !h\n"
