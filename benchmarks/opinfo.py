@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils import _pytree as pytree
 
@@ -57,12 +58,13 @@ class Case:
         self._has_ties = len(first.double().nan_to_num().unique()) < first.numel()
 
     def expected(self) -> list[Tensor]:
-        return self(each.clone() for each in self.tensors)
+        with sdpa_kernel(SDPBackend.MATH):  # PyTorch's back ends disagree on a NaN under a causal mask.
+            return self(each.clone() for each in self.tensors)
 
 
 def _with_special_values(case: Case, dtype: torch.dtype, generator: random.Random) -> Case:
-    """Integers after the first input may be indices, and a transposed convolution's filters must be finite."""
-    in_all = dtype.is_floating_point and "conv_transpose" not in case.op.name
+    """Integers after the first input may be indices, and the weights of some layers must be finite."""
+    in_all = dtype.is_floating_point and not any(each in case.op.name for each in ("conv_transpose", "_norm"))
 
     def sprinkled(leaf: Any, is_first: bool) -> Any:
         if not torch.is_tensor(leaf) or leaf.dtype != dtype or not (in_all or is_first):

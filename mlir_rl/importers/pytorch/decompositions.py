@@ -43,7 +43,10 @@ def _norm(x: Tensor, order: float = 2, *others: Any, **options: Any) -> Any:
 
 def _index_fill(x: Tensor, dim: int, index: Tensor, number: Any) -> Tensor:
     """Unlike `index_copy`, which PyTorch decomposes it into, it takes negative indices."""
-    target, value = torch.atleast_1d(x), number.to(x.dtype) if isinstance(number, Tensor) else x.new_full((), number)
+    target, value = (
+        x.reshape(x.shape or 1),
+        number.to(x.dtype) if isinstance(number, Tensor) else x.new_full((), number),
+    )
     return aten.index_put(target, [*[None] * (dim % target.dim()), index.reshape(-1)], value).reshape(x.shape)
 
 
@@ -81,7 +84,7 @@ def _whole_median(x: Tensor, *, skips_nan: bool) -> Tensor:
 
 
 def _masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
-    x, mask = torch.broadcast_tensors(x, mask)
+    x, mask = aten.broadcast_tensors([x, mask])
     if not source.numel():
         return x.clone()
     places = (mask.flatten().cumsum(0) - 1).clamp(min=0)

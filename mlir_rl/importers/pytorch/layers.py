@@ -16,7 +16,7 @@ aten = torch.ops.aten
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """One matrix product, whatever the rank of `x`."""
-    rows, columns = x.reshape(math.prod(x.shape[:-1]), x.shape[-1]), torch.atleast_2d(weight).T
+    rows, columns = x.reshape(math.prod(x.shape[:-1]), x.shape[-1]), (weight if weight.dim() == 2 else weight[None]).T
     product = torch.mm(rows, columns) if bias is None else torch.addmm(bias, rows, columns)
     return product.reshape((*x.shape[:-1], *weight.shape[:-1]))
 

@@ -77,7 +77,7 @@ def lower(
         cause = f"PyTorch fails on the example inputs, so no kernel can be checked against it: {summary_of(error)}"
         warnings.warn(f"{origin}: {cause}", stacklevel=1)
         return lowered
-    traced_results = [node.meta["val"] for node in traced.module.graph.output_node().args[0]]
+    traced_results = [node.meta["val"] for node in pytree.tree_leaves(traced.module.graph.output_node().args)]
     got, wanted = ([f"{each.dtype} {list(each.shape)}" for each in side] for side in (traced_results, results))
     if got != wanted:
         raise ProgramError(f"{origin}: PyTorch gives {', '.join(wanted)}, but {', '.join(got)} when it traces")

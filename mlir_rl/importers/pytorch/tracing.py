@@ -120,7 +120,7 @@ def _check_input(node: Node, origin: str) -> None:
 
 def _unwrapped(tensor: Any) -> Tensor:
     """The traced value, which is another one once the tensor or a view of it has been written."""
-    return FunctionalTensor.from_functional(tensor)  # type: ignore[no-untyped-call]
+    return FunctionalTensor.from_functional(tensor)
 
 
 class _Interpreter(Interpreter):

@@ -228,7 +228,7 @@ def _constant_power(out: Tensor, base: Value, exponent: Input) -> Value:
         return _arithmetic(_power, out, base, exponent)
 
     def multiplied(x: Scalar) -> Scalar:
-        product = math.prod([x] * (abs(int(exponent)) - 1), start=x) if exponent else x.like(1)  # type: ignore[type-var]
+        product = math.prod([x] * (abs(int(exponent)) - 1), start=x) if exponent else x.like(1)
         return product if exponent >= 0 else x.like(1) / product
 
     return _arithmetic(multiplied, out, base)
