@@ -38,6 +38,7 @@ PIPELINE_VERSION = 3
 
 ENTRY = "mlir_rl_kernel"
 
+_SEQUENTIALLY_CONSISTENT = 7
 _TO_LOOPS = "convert-linalg-to-loops,convert-vector-to-scf,lower-affine"
 _TO_LLVM = (
     "convert-math-to-funcs,convert-scf-to-cf,convert-math-to-llvm,convert-math-to-libm,convert-vector-to-llvm,"
@@ -114,9 +115,22 @@ def lower(scheduled: Scheduled) -> Faults:
     run_passes(kernel, _TO_LOOPS)
     widen_booleans(kernel)
     run_passes(kernel, "expand-strided-metadata,lower-affine")
+    _separate_nests(kernel)
     outline(module, kernel)
     run_passes(module, _TO_LLVM)
     return faults
+
+
+def _separate_nests(kernel: ir.Operation) -> None:
+    """Keep LLVM from forwarding one unrolled nest's stores to the next, by a fence that costs no instruction.
+
+    Its SLP vectorizer picks wrong lanes when the scalars of a small transpose also feed a vectorized loop.
+    """
+    nests = [op for op in body_of(kernel).operations if len(op.regions)]
+    ordering = ir.IntegerAttr.get(ir.IntegerType.get_signless(64), _SEQUENTIALLY_CONSISTENT)
+    for nest in nests[1:]:
+        with ir.InsertionPoint(nest):
+            create("llvm.fence", ordering=ordering, syncscope=ir.StringAttr.get("singlethread"))
 
 
 def _replace_empty_buffers(block: ir.Block) -> None:

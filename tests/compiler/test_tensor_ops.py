@@ -184,3 +184,12 @@ def test_equal_parts_pass_scalars_on():
         scalar = build.define((), f"tensor.extract {value.name}[{first}] : {value.type}").name
     got = mlir_rl.compile(Program.from_text(build.text(value)))(np.ones(2, np.float32))
     np.testing.assert_array_equal(got, [2.0**80] * 2)
+
+
+@pytest.mark.parametrize("shape", [(4, 6), (4, 3), (8, 6), (4, 12)])
+def test_a_small_transpose_feeds_a_matmul(shape):
+    build, x = Builder(), np.arange(np.prod(shape), dtype=np.float32).reshape(shape)
+    a = build.argument(*shape)
+    transposed = build.generic("ab->ba", [a], build.empty(shape[::-1]), [])
+    text = build.text(build.named("matmul", [a, transposed], build.filled((len(x), len(x)))))
+    np.testing.assert_array_equal(mlir_rl.compile(Program.from_text(text))(x), x @ x.T)
