@@ -26,7 +26,6 @@ class Binding(NamedTuple):
     cells: memoryview
     places: list[int]
     """Where in `cells` the address of each open buffer goes, before `run`."""
-    kept_alive: object
 
 
 class Executable:
@@ -52,9 +51,10 @@ class Executable:
         table[:count] = table.ctypes.data + table.itemsize * np.arange(count, 2 * count)
         places = [count + number for number, buffer in enumerate(buffers) if buffer is None]
         run: Callable[[], None] = partial(self._function, ctypes.c_void_p(table.ctypes.data))
+        vars(run)["kept_alive"] = (self, table, buffers)  # `run` may outlive the binding
         if self._faults.causes:
             run = partial(self._run_checked, run, ctypes.c_int32.from_address(int(table[-1]) + self._fault_offset))
-        return Binding(run, table.data, places, (self, buffers))
+        return Binding(run, table.data, places)
 
     def _run_checked(self, run: Callable[[], None], fault: ctypes.c_int32) -> None:
         run()
