@@ -145,10 +145,6 @@ def _recipes(program: Program) -> Iterator[Recipe]:
     yield from (each for each in _OTHER_RECIPES if not has_half or each.scale < np.finfo(np.float16).max.item())
 
 
-def _takes_integers(program: Program) -> bool:
-    return any(buffer.dtype.kind in "iu" for buffer in program.signature.inputs)
-
-
 def _drawn(buffer: Buffer, seed: int, recipe: Recipe, index_limit: int) -> Array:
     """An unsigned buffer gets the bits of a signed one, since the two programs have one hash."""
     array = seeded(replace(buffer, element=buffer.element.removeprefix("u")), seed, recipe)

@@ -141,7 +141,10 @@ def _gap(first: Array, second: Array) -> Array:
 def _approximated(function: Callable[..., Array], *operands: Interval) -> Interval:
     dtype, wide = operands[0].value.dtype, function(*(each.wide for each in operands))
     own = _MATH_ULPS[dtype.itemsize] * epsilon(dtype) * np.abs(wide) + _least(dtype)
-    return rounded(wide, _swing(function, wide, operands) + np.where(np.isfinite(wide), own, 0), dtype, operands)
+    # The exponential of a mask is exactly 0, and a safe softmax tests for that.
+    is_limit = (wide == 0) & reduce(np.logical_or, (np.isinf(each.value) for each in operands))
+    own = np.where(np.isfinite(wide) & ~is_limit, own, 0)
+    return rounded(wide, _swing(function, wide, operands) + own, dtype, operands)
 
 
 def _periodic(function: np.ufunc, operand: Interval) -> Interval:

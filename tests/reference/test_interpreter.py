@@ -290,3 +290,11 @@ def test_integer_ops(name):
     assert result.value.view(np.uint8).tolist() == [
         each % 256 for each in map(function, *(a.tolist() for a in arguments))
     ]
+
+
+def test_a_row_that_is_wholly_masked_sums_to_a_certain_zero():
+    """A safe softmax tests that sum for zero, and doubt there would spread through a whole network."""
+    masked = "arith.constant 0xFF800000; arith.addf %x, %0; math.exp %1"
+    (weights,) = answers(after_matmul("f32", masked, (4, 5, 6)), floats(4, 5), floats(5, 6))
+    assert not weights.value.any()
+    assert not weights.spread.any()
