@@ -55,7 +55,7 @@ class Case:
 
     def __post_init__(self) -> None:
         first = self.tensors[0] if self.tensors and self.op.name in _ANY_OF_EQUALS else torch.empty(0)
-        self._has_ties = len(first.double().nan_to_num().unique()) < first.numel()
+        self._has_ties = len(torch.unique(first.double().nan_to_num())) < first.numel()
 
     def expected(self) -> list[Tensor]:
         with sdpa_kernel(SDPBackend.MATH):  # PyTorch's back ends disagree on a NaN under a causal mask.
@@ -80,7 +80,7 @@ def _with_special_values(case: Case, dtype: torch.dtype, generator: random.Rando
 
 def cases_of(name: str, dtype: torch.dtype, count: int, seed: int = 0) -> list[Case]:
     """Up to `count` samples that PyTorch itself can run, and the largest one again with special values."""
-    op, generator, cases = OPS[name], random.Random(f"{seed} {name} {dtype}"), []
+    op, generator, cases = OPS[name], random.Random(f"{seed} {name} {dtype}"), list[Case]()
     samples = list(op.sample_inputs("cpu", dtype)) if op.supports_dtype(dtype, "cpu") else []
     for sample in generator.sample(samples, len(samples)):
         leaves, layout = pytree.tree_flatten(((sample.input, *sample.args), sample.kwargs))

@@ -108,7 +108,7 @@ class _Generator:
         maps = [loops[answer.ndim - len(value.shape) :] for value in inputs]
         return self.program.generic([*maps, loops], inputs, [self._output(answer.shape, element)], body, [answer])[0]
 
-    def _sibling(self, _: Traced) -> Traced | None:
+    def _sibling(self, x: Traced) -> Traced | None:
         """The latest kind of op again, on the same operand, as the heads of a network are."""
         kind, operand = self._latest
         return kind(operand)

@@ -105,7 +105,7 @@ def first_difference(got: NDArray[Any], want: NDArray[Any], absolute: float, ulp
     if want.dtype.kind in "biu":
         agrees = got == want
     else:
-        limits = ml_dtypes.finfo(want.dtype)
+        limits = ml_dtypes.finfo(want.dtype)  # type: ignore[no-untyped-call]
         got, want = got.astype(np.float64), want.astype(np.float64)
         finite = np.abs(want[np.isfinite(want)])
         scale = float(np.median(finite)) if finite.size else 0.0

@@ -88,7 +88,7 @@ class TracedProgram:
         """`magnitudes` are the sums of the terms' absolute values, and `step` divides every term."""
         if is_float(start.element):
             steps = np.max(magnitudes + np.abs(start.wide)) / min(step, start.step)
-            if steps > 2 ** (ml_dtypes.finfo(start.array.dtype).nmant + 1):
+            if steps > 2 ** (ml_dtypes.finfo(start.array.dtype).nmant + 1):  # type: ignore[no-untyped-call]
                 raise InexactError
 
     def argument(self, shape: Shape, element: str) -> Traced:
