@@ -30,6 +30,8 @@ _ONE_SHOT = (
 
 
 def bufferize(module: ir.Module, kernel: ir.Operation) -> None:
+    # These fold what they visit, so they come before the insertions that put results in their own buffers.
+    run_passes(kernel, "convert-elementwise-to-linalg,lower-affine,lift-cf-to-scf")
     for op in walk(kernel):
         if op.name == _MATERIALIZE:
             _rewrite_materialization(op, kernel)
@@ -41,7 +43,6 @@ def bufferize(module: ir.Module, kernel: ir.Operation) -> None:
             with ir.InsertionPoint(op):
                 op.result.replace_all_uses_with(create("tensor.empty", result=op.result.type))
             op.erase()
-    run_passes(kernel, "convert-elementwise-to-linalg,lower-affine,lift-cf-to-scf")
     yield_into_fixed_buffers(kernel)
     _unshare_fills(kernel)
     _shorten_analysis(kernel)
