@@ -3,7 +3,6 @@
 import math
 
 from mlir import ir
-from mlir.dialects.arith import AtomicRMWKind
 
 from mlir_rl.errors import ProgramError
 from mlir_rl.ir.bindings import ANY_OP, TAG, body_of, linalg_ops, place, run_transform, users, walk
@@ -17,7 +16,7 @@ _EXCEPTIONS = ("arith.scaling_extf", "arith.scaling_truncf")
 _LISTED = {
     "affine": "apply delinearize_index for if linearize_index load max min parallel prefetch store vector_load "
     "vector_store yield",
-    "bufferization": "alloc_tensor dealloc_tensor materialize_in_destination to_buffer to_tensor",
+    "bufferization": "alloc_tensor clone dealloc_tensor materialize_in_destination to_buffer to_tensor",
     "builtin": "unrealized_conversion_cast",
     "func": "func return",
     "linalg": "generic index yield",
@@ -46,7 +45,6 @@ _ON_FLAT_VECTORS = frozenset(
     ]
 )
 _MASKABLE = ("vector.reduction", "vector.contract", "vector.outerproduct", "vector.yield")
-_ATOMIC_PRODUCTS = (AtomicRMWKind.mulf, AtomicRMWKind.muli)
 _WIDEST_INTEGER = 128
 _MOST_ELEMENTS = 1 << 56
 _ELEMENT_NAMES = "bf16, f16, f32, f64, i1, index, or integers of 8, 16, 32 or 64 bits"
@@ -137,10 +135,6 @@ def _unsupported_form(op: ir.Operation, types: list[ir.Type]) -> str | None:
         return "with a variable row" if ir.ShapedType.get_dynamic_size() in leading else None
     if name == "vector.mask" and body_of(op).operations[0].operation.name not in _MASKABLE:
         return "around this op; give the op its own mask"
-    if name == "memref.atomic_rmw" and op.attributes["kind"].value in _ATOMIC_PRODUCTS:
-        return "for products"
-    if name == "memref.generic_atomic_rmw" and isinstance(types[-1], ir.FloatType):
-        return "on floats"
     if name in ("memref.alloc", "memref.alloca") and not _is_row_major(types[-1]):
         return f"with a layout, as in {types[-1]}"
     if name == "ub.poison" and isinstance(types[0], ir.RankedTensorType | ir.MemRefType):
