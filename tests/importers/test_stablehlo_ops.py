@@ -112,6 +112,16 @@ def test_a_quantized_argument_is_its_stored_integers():
     assert mlir_rl.compile(program)(np.uint8([3, 128, 201])).tolist() == [62.5, 0, 36.5]
 
 
+def test_an_unsigned_quantized_constant():
+    quantized = "tensor<3x!quant.uniform<u8:f32, 0.5:128>>"
+    body = f"""%w = "stablehlo.constant"() {{value = dense<[3, -128, -55]> : tensor<3xi8>}} : () -> {quantized}
+        %real = stablehlo.uniform_dequantize %w : ({quantized}) -> tensor<3xf32>
+        %sum = stablehlo.add %x, %real : tensor<3xf32>
+        %y = stablehlo.uniform_quantize %sum : (tensor<3xf32>) -> {quantized}"""
+    program = mlir_rl.from_stablehlo(main_of("tensor<3xf32>", quantized, body))
+    assert mlir_rl.compile(program)(np.float32([-9, 1, 2])).tolist() == [0, 130, 205]
+
+
 def through(element):
     return f"""%narrow = stablehlo.convert %x : (tensor<2x2xf32>) -> tensor<2x2x{element}>
         %y = stablehlo.convert %narrow : (tensor<2x2x{element}>) -> tensor<2x2xf32>"""

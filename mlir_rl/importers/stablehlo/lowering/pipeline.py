@@ -12,6 +12,7 @@ from mlir_rl.errors import ProgramError
 from mlir_rl.importers.stablehlo.lowering import control_flow, corrections, refusals, scalars, structure
 from mlir_rl.importers.stablehlo.lowering.building import Values, create
 from mlir_rl.importers.stablehlo.lowering.normalization import lower_batch_norm
+from mlir_rl.importers.stablehlo.lowering.quantization import declare_unsigned_storage
 from mlir_rl.importers.stablehlo.lowering.scatter import lower_scatter
 from mlir_rl.importers.stablehlo.lowering.sorting import lower_sort, lower_top_k_call
 from mlir_rl.importers.stablehlo.lowering.windows import lower_scan, lower_select_and_scatter
@@ -109,6 +110,7 @@ def _simplify(module: Any, origin: str) -> None:
         dynamism = "func.func(stablehlo-canonicalize-dynamism,stablehlo-check-shape-assertions)"
         _run(module, f"func.func(chlo-legalize-to-stablehlo),stablehlo-refine-shapes,{dynamism}", origin)
     if any("!quant." in str(type_) for type_ in types):
+        declare_unsigned_storage(module)
         _run(module, _DEQUANTIZE, origin)
 
 
