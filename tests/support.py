@@ -8,6 +8,7 @@ from pathlib import Path
 from random import Random
 
 import numpy as np
+import psutil
 import pytest
 import torch
 
@@ -136,3 +137,8 @@ def refusal(capsys, *arguments):
     assert exit_.value.code == 2
     assert "Traceback" not in message
     return message
+
+
+def workers():
+    """This process's children, less the importers, which are kept between calls."""
+    return [child for child in psutil.Process().children() if "mlir_rl.importers.isolation" not in child.cmdline()]

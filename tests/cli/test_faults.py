@@ -16,6 +16,8 @@ from mlir_rl.locks import locked
 from mlir_rl.measure.cache import FILE_NAME
 from tests.support import TRAIN, finished, refusal, start_training
 
+pytestmark = pytest.mark.slow
+
 SMALL_BATCHES = ("hydra.run.dir=run", "agent.benchmarks_per_update=1")
 DIES_IN_THIRD_CHECKPOINT = f"""
 import os, runpy, signal, psutil

@@ -10,6 +10,8 @@ from mlir_rl.agent import checkpoint
 from mlir_rl.evaluation.summary import read_summary
 from tests.support import finished, start_training
 
+pytestmark = pytest.mark.slow
+
 SMALL = ("hydra.sweep.dir=sweep", "agent.benchmarks_per_update=1")
 
 

@@ -43,6 +43,7 @@ def test_a_run_leaves_its_results_and_resumes(matmul_file, tmp_path):
     assert read_summary(folder)["episodes"] == 12
 
 
+@pytest.mark.slow
 def test_fine_tuning_goes_on_from_the_shipped_policy_and_resumes(matmul_file, tmp_path):
     arguments = ("--config-name", "finetune", "hydra.run.dir=run", "teacher.measurements=4", "resume=true")
     for programs in (1, 2):
@@ -56,6 +57,7 @@ def test_fine_tuning_goes_on_from_the_shipped_policy_and_resumes(matmul_file, tm
     assert_close(mlir_rl.optimize(program, 0, policy=tmp_path / "run" / "policy.pt").kernel(a, b), a @ b)
 
 
+@pytest.mark.slow
 def test_with_no_address_ray_starts_here_and_ends_with_the_run(matmul_file, tmp_path):
     trainer, started = start_training(matmul_file, "measure=ray", "hydra.run.dir=run", "episodes=8"), set()
     while trainer.poll() is None:

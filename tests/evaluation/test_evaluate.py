@@ -1,13 +1,12 @@
 import json
 
 import numpy as np
-import psutil
 import pytest
 
 from mlir_rl.evaluation.means import mean_of
 from mlir_rl.evaluation.record import read_evaluation
 from mlir_rl.tuning.peak import Peak
-from tests.support import FORMATS, POLICY, command, refusal
+from tests.support import FORMATS, POLICY, command, refusal, workers
 
 ALONE = ("--without", "baselines", "pytorch")
 
@@ -26,7 +25,7 @@ def test_a_policy_is_timed_beside_its_peers_and_its_file_replays_alone(capsys, m
     assert {name: each.measurements for name, each in row.baselines.items()} == {"random": 3, "greedy": 3}
     assert first.pytorch_over_ours["matmul"].geomean == pytest.approx(row.calls.pytorch_time_ns / row.calls.our_time_ns)
     assert "Failures: subject 0" in printed
-    assert not psutil.Process().children()
+    assert not workers()
 
     matmul_file.unlink()
     (again,) = evaluated(capsys, tmp_path / "out.json", *ALONE)["benchmarks"]

@@ -5,7 +5,6 @@ import time
 from functools import partial
 from pathlib import Path
 
-import psutil
 import pytest
 
 from mlir_rl import Program, Schedule
@@ -15,7 +14,7 @@ from mlir_rl.limits import Limits
 from mlir_rl.measure.meter import Meter
 from mlir_rl.measure.pool import LocalPool
 from mlir_rl.schedule.schedule import Plan
-from tests.support import hazard
+from tests.support import hazard, workers
 
 PROGRAM = Program.from_text(operators.matmul(24, 20, 48).source, name="mine")
 PLAN = Plan.of(PROGRAM, Schedule.parse("operation_1: fuse(operation_0) vectorize(d1=16, d0=4)"))
@@ -23,10 +22,6 @@ PLAN = Plan.of(PROGRAM, Schedule.parse("operation_1: fuse(operation_0) vectorize
 
 def faulty(fault):
     return partial(LocalPool, command=(sys.executable, str(Path(__file__).with_name("faulty_worker.py")), fault))
-
-
-def workers():
-    return [child for child in psutil.Process().children() if "mlir_rl.measure.worker" in child.cmdline()]
 
 
 def test_a_measurement_is_made_once_and_shared():
@@ -94,10 +89,10 @@ def test_a_worker_that_died_idle_costs_nothing_and_none_outlives_the_meter():
 def test_warming_up_starts_the_worker_that_takes_the_first_job(jobs):
     with Meter(workers=2) as meter:
         meter.warm_up(1)
-        (early,) = psutil.Process().children()
+        (early,) = workers()
         assert [meter.root(PROGRAM).result().status for _ in range(jobs)] == ["ok"] * jobs
-        assert psutil.Process().children() == [early]
-    assert not psutil.Process().children()
+        assert workers() == [early]
+    assert not workers()
 
 
 def test_buffers_past_the_memory_limit_are_never_allocated():

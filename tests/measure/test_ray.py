@@ -22,6 +22,8 @@ from mlir_rl.process import environment
 from mlir_rl.schedule.schedule import Plan
 from tests.support import arguments_for, assert_close
 
+pytestmark = pytest.mark.slow
+
 PROGRAMS = [operators.matmul(24, 20, size).program for size in range(40, 48)]
 PLANS = [
     Plan.of(program, Schedule.parse(f"operation_1: vectorize(d1=16, d0={rows})"))
@@ -94,7 +96,7 @@ def test_a_mixed_cluster_keeps_root_times_apart_and_outlives_a_kind_of_cpu(clust
         until(lambda: meter.workers == 2)
         first = [future.result(120) for future in [meter.submit(plan) for plan in PLANS[::3]]]
         assert {each.machine.name for each in first} == {host().name, "other"}
-        assert list((tmp_path / "other").rglob("*.npz"))
+        assert list((tmp_path / "other").rglob("*.zip"))
         monkeypatch.setattr(ray_pool, "_PATIENCE_SECONDS", 1)
         power_off(cluster, node)
         second = [future.result(120) for future in [meter.submit(plan) for plan in PLANS[1::3]]]

@@ -1,5 +1,4 @@
 import numpy as np
-import psutil
 
 import mlir_rl
 from mlir_rl import Program
@@ -8,7 +7,7 @@ from mlir_rl.benchmarks.sources import select
 from mlir_rl.ir.builder import Builder
 from mlir_rl.search.driver import Search
 from mlir_rl.tuning.blocks import assemble, cut
-from tests.support import arguments_for, assert_close, random_plan
+from tests.support import arguments_for, assert_close, random_plan, workers
 
 
 def perceptron(depth):
@@ -78,4 +77,4 @@ def test_ctrl_c_gives_the_blocks_so_far_checked_together(monkeypatch):
     result = mlir_rl.optimize(perceptron(3), 600, method="greedy")
     assert (result.interrupted, result.measurements) == (True, 3)
     assert_is_perceptron(result.kernel)
-    assert not psutil.Process().children()
+    assert not workers()

@@ -4,7 +4,6 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
 
-import psutil
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
@@ -22,7 +21,7 @@ from mlir_rl.schedule.schedule import Plan, Schedule
 from mlir_rl.search.driver import Search
 from mlir_rl.tuning.optimize import guide_for
 from mlir_rl.tuning.single import Setting, _first_guess
-from tests.support import arguments_for, assert_close, command, menu, refusal
+from tests.support import arguments_for, assert_close, command, menu, refusal, workers
 
 PROGRAM = operators.matmul(61, 100, 90).program
 A, B = arguments_for(PROGRAM)
@@ -34,7 +33,7 @@ def test_the_kernel_is_right_and_no_slower_than_the_root(method, threads):
     assert_close(result.kernel(A, B), A @ B)
     assert result.speedup == result.root_time_ns / result.time_ns >= 1
     assert 0 < result.measurements <= 5
-    assert not psutil.Process().children()
+    assert not workers()
 
 
 def test_no_budget_still_gives_a_checked_schedule():
@@ -69,7 +68,7 @@ def test_ctrl_c_gives_the_best_so_far(monkeypatch):
     result = mlir_rl.optimize(PROGRAM, 600, method="greedy")
     assert (result.interrupted, result.measurements) == (True, 3)
     assert_close(result.kernel(A, B), A @ B)
-    assert not psutil.Process().children()
+    assert not workers()
 
 
 @pytest.mark.parametrize(
