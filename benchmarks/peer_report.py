@@ -10,6 +10,7 @@ from mlir_rl.search.methods import GUIDED
 from mlir_rl.units import duration
 
 OURS = "mlir-rl"
+FIRST = "first answer"
 PEERS = ("PyTorch", "oneDNN", "IREE", "TVM")
 GROUPS = {"all": "", "matmuls": "matmul", "convolutions": "conv"}
 Kernel = dict[str, Any]
@@ -21,26 +22,29 @@ def ratio(kernel: Kernel, peer: str) -> float | None:
     return min(times[peer].values()) / times[OURS][OURS] if peer in times else None
 
 
-def against(kernels: list[Kernel], peers: list[str]) -> Standing | None:
+def against(kernels: list[Kernel], peers: list[str], ours: str = OURS) -> Standing | None:
     """Beside the fastest of `peers` on each kernel."""
-    timed = (kernel["times_ns"] for kernel in kernels)
-    return standing((times[OURS][OURS], [ns for p in peers for ns in times.get(p, {}).values()]) for times in timed)
+    timed = (kernel["times_ns"] for kernel in kernels if ours in kernel["times_ns"])
+    return standing((times[ours][OURS], [ns for p in peers for ns in times.get(p, {}).values()]) for times in timed)
 
 
 def write_report(report: dict[str, Any], folder: Path) -> str:
     kernels = report["kernels"]
     peers = [peer for peer in PEERS if any(peer in (*kernel["times_ns"], *kernel["missing"]) for kernel in kernels)]
-    rows = [["Kernel", "Our time", "Fastest peer", *peers], ["---"] * (3 + len(peers))]
+    rows = [["Kernel", "Our time", "Fastest peer", *peers, "First answer"], ["---"] * (4 + len(peers))]
     for kernel in kernels:
-        cells = (_fastest(kernel, peers), *(_cell(kernel, peer) for peer in peers))
+        first = against([kernel], peers, FIRST)
+        cells = (_fastest(kernel, peers), *(_cell(kernel, p) for p in peers), f"{first.worst:.2f}" if first else "")
         rows.append([kernel["name"], duration(kernel["times_ns"][OURS][OURS]), *cells])
     for title, family in GROUPS.items():
         members = [kernel for kernel in kernels if family in kernel["family"]]
         found = [against(members, peers), *(against(members, [peer]) for peer in peers)]
+        found.append(against(members, peers, FIRST))
         rows.append([f"**Mean, {title}**", "", *(f"**{each.mean:.2f}**" if each else "" for each in found)])
         rows.append([f"Worst, {title}", "", *(f"{each.worst:.2f}" if each else "" for each in found)])
     text = "".join(f"| {' | '.join(row)} |\n" for row in rows)
     text += f"\nEach ratio is the peer's time over ours. Means are geometric, and cap each ratio at {CAP:g}.\n"
+    text += "The last column is the fastest peer's time over that of our answer with `budget=0`.\n"
     if (method := report.get("method", GUIDED)) != GUIDED:
         text += f"These come from {method} search, which is not the default method, and so are no headline figures.\n"
     (folder / "peers.md").write_text(text)

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 import mlir_rl
-from benchmarks.peer_report import OURS, write_report
+from benchmarks.peer_report import FIRST, OURS, write_report
 from mlir_rl.baselines import benchdnn
 from mlir_rl.baselines.contender import TURN_SECONDS, Case, Contender, ContenderError, Turn, least_in_turns
 from mlir_rl.baselines.problem import Problem, recognize
@@ -29,7 +29,7 @@ from mlir_rl.machine import host
 from mlir_rl.search.methods import GUIDED, METHODS
 
 ROUNDS = 15
-MODULES = {OURS: "ours", "PyTorch": "pytorch", "IREE": "iree_cpu", "TVM": "metaschedule"}
+MODULES = {OURS: "ours", FIRST: "ours", "PyTorch": "pytorch", "IREE": "iree_cpu", "TVM": "metaschedule"}
 OPTIONAL = {"IREE": "iree", "TVM": "tvm"}
 
 
@@ -59,6 +59,7 @@ def case_of(benchmark: Benchmark, schedule: str, threads: int) -> Case:
 
 def compare(benchmark: Benchmark, contenders: dict[str, Contender], options: argparse.Namespace) -> dict[str, Any]:
     program, threads = benchmark.program, options.threads
+    first = mlir_rl.optimize(program, 0, threads, progress=False)
     result = mlir_rl.optimize(program, options.budget, threads, method=options.method, progress=False)
     case = case_of(benchmark, str(result.schedule), threads)
     turns: dict[str, Turn] = {}
@@ -67,11 +68,13 @@ def compare(benchmark: Benchmark, contenders: dict[str, Contender], options: arg
         try:
             if name != "TVM" or benchmark.name in AGAINST_TVM:
                 code = generalized(case.code) if name == "IREE" and program.family == "elementwise" else case.code
-                contender.prepare(replace(case, code=code, tuning_seconds=options.budget * options.tvm_factor))
+                schedule = str(first.schedule) if name == FIRST else case.schedule
+                seconds = options.budget * options.tvm_factor
+                contender.prepare(replace(case, code=code, schedule=schedule, tuning_seconds=seconds))
                 turns[name] = partial(contender.time, TURN_SECONDS)
         except ContenderError as error:
-            if name == OURS:
-                raise SystemExit(f"{benchmark.name}: our kernel fails under {case.schedule}: {error}") from None
+            if name in (OURS, FIRST):
+                raise SystemExit(f"{benchmark.name}: our kernel fails under {schedule}: {error}") from None
             missing[name] = str(error)
     if not options.benchdnn:
         missing["oneDNN"] = benchdnn.HOW_TO_GET
