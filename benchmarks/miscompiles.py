@@ -22,6 +22,7 @@ from mlir_rl.cli.output import print_table
 from mlir_rl.compiler.executable import Executable
 from mlir_rl.compiler.kernel import Kernel
 from mlir_rl.env.actions import default_menu
+from mlir_rl.errors import ScheduleError
 from mlir_rl.ir.compute import Compute
 from mlir_rl.ir.expr import Access, Apply, Constant, Expr
 from mlir_rl.ir.index import Index
@@ -153,7 +154,11 @@ def _scheduled(state: State, random: Random) -> Plan:
 
 def _differs(faulty: Plan) -> bool:
     program, random = faulty.state.program, np.random.default_rng(0)
-    kernels = Kernel(faulty, 1), Kernel(Plan.of(program), 1)
+    try:  # under the same schedule, so that the order of a sum is no difference
+        sound = Plan.of(program, faulty.schedule)
+    except ScheduleError:
+        sound = Plan.of(program)
+    kernels = Kernel(faulty, 1), Kernel(sound, 1)
     for scale in _WITNESS_SCALES:
         arguments = [(scale * random.standard_normal(b.shape)).astype(b.dtype) for b in program.signature.arguments]
         for got, right in zip(*(_listed(kernel(*arguments)) for kernel in kernels), strict=True):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ import numpy as np
 from mlir_rl.compiler.buffers import Array, Recipe, aligned_empty, seeded
 from mlir_rl.compiler.executable import Executable
 from mlir_rl.errors import KernelError, ProgramError
+from mlir_rl.ir.expr import Apply, Constant
 from mlir_rl.ir.program import Program
 from mlir_rl.ir.signature import Buffer
 from mlir_rl.measure.checking import roughly
@@ -41,6 +42,9 @@ _ENOUGH = (1, _ENOUGH_KNOWN, 0, 0.2)
 """The quality of inputs at which the search for better ones ends."""
 _MOST_FLOPS_SEARCHED, _MOST_OPS_SEARCHED = 4e9, 1000
 """Over all recipes tried, once one of them would do."""
+_LARGER = 128
+"""Enough for the exponential of a difference to overflow, and for most values to reach a clamp."""
+_EXTREMA = ("arith.max", "arith.min")
 
 _Answers = Callable[[list[Array]], Answer]
 
@@ -51,6 +55,12 @@ class Draw(NamedTuple):
     recipe: Recipe
     index_limit: int = 0
     """If not 0, integers are indices, and are drawn from 0 to below this."""
+    gain: float = 1
+    """A factor for the arguments that are floats."""
+
+    @property
+    def larger(self) -> "Draw":
+        return self._replace(gain=_LARGER)
 
 
 @dataclass(frozen=True)
@@ -59,6 +69,8 @@ class Reference:
     results: list[Interval]
     caveat: str = ""
     """What the check cannot see, if anything."""
+    larger_results: list[Interval] = field(default_factory=list)
+    """For `draw.larger`, if the program has guards that ordinary values never set off."""
 
 
 class _Attempt(NamedTuple):
@@ -72,10 +84,36 @@ class UncheckableError(ProgramError):
 
 def find_reference(program: Program) -> Reference:
     try:
-        return _search(program, partial(Interpreter(program).run, probed=True))
+        interpreter = Interpreter(program)
+        reference = _search(program, partial(interpreter.run, probed=True))
+        return replace(reference, larger_results=_larger_results(program, interpreter, reference.draw))
     except NoRuleError as error:
         caveat = f"the reference cannot interpret {error}, so results are compared with the root's alone"
         return replace(_search(program, _root_answers(program)), caveat=caveat)
+
+
+def _larger_results(program: Program, interpreter: Interpreter, draw: Draw) -> list[Interval]:
+    if not _has_guards(program) or _is_costly(program, 2):
+        return []
+    with suppress(UndecidedError, NoRuleError), np.errstate(over="ignore"):
+        inputs = draw_inputs(program, draw.larger)
+        if all(np.isfinite(each).all() for each in inputs) and (answer := interpreter.run(inputs)).overrun is None:
+            return [_compact(result) for result in answer.results]
+    return []
+
+
+def _has_guards(program: Program) -> bool:
+    """Whether it clamps, or takes a maximum that may serve to keep an exponential finite."""
+    computes = (op.compute for op in program.operations.values() if op.compute)
+    ops = [node for compute in computes for node in compute.nodes if isinstance(node, Apply)]
+    extrema = [op for op in ops if op.name.startswith(_EXTREMA) and op.name.endswith("f")]
+    bounds = (each.attribute.split()[0] for op in extrema for each in op.operands if isinstance(each, Constant))
+    clamps = any(not bound.startswith("0x") and float(bound) for bound in bounds)
+    return clamps or (bool(extrema) and any(op.name.startswith("math.exp") for op in ops))
+
+
+def _is_costly(program: Program, runs: int) -> bool:
+    return runs * program.flops > _MOST_FLOPS_SEARCHED or runs * len(program.operations) > _MOST_OPS_SEARCHED
 
 
 def _root_answers(program: Program) -> _Answers:
@@ -104,8 +142,7 @@ def _search(program: Program, answers: _Answers) -> Reference:
         with suppress(UndecidedError):
             attempt = _attempt(answers, program, Draw(recipe, index_limit))
             best, index_limit = max(best or attempt, attempt, key=_quality), attempt.draw.index_limit
-        is_costly = tried * program.flops > _MOST_FLOPS_SEARCHED or tried * len(program.operations) > _MOST_OPS_SEARCHED
-        wanted = _ENOUGH[:2] if is_costly and tried > 1 else _ENOUGH
+        wanted = _ENOUGH[:2] if tried > 1 and _is_costly(program, tried) else _ENOUGH
         if best and _quality(best)[: len(wanted)] >= wanted:
             break
     if best is None or all(each.value.size and np.isnan(each.value).all() for each in best.answer.results):
@@ -133,6 +170,8 @@ def draw_inputs(program: Program, draw: Draw) -> list[Array]:
         is_matrix = (sum(size > 1 for size in buffer.shape) > 1 for buffer in signature.weights)
         weights = [recipe._replace(scale=_RELU_GAIN) if each else recipe for each in is_matrix]
         chosen = [_PLAIN] * len(signature.arguments) + weights
+    for number in range(len(signature.arguments)):
+        chosen[number] = chosen[number]._replace(scale=chosen[number].scale * draw.gain)
     return [_drawn(buffer, seed, chosen[seed], draw.index_limit) for seed, buffer in enumerate(signature.inputs)]
 
 

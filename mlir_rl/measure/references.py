@@ -4,6 +4,7 @@ import json
 import zipfile
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import cycle
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,7 @@ from mlir_rl.ir.program import Program
 from mlir_rl.measure.inputs import Draw, Reference
 from mlir_rl.reference.interval import Interval
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 """Raise it when the layout, the reference or the way inputs are drawn changes."""
 FOLDER_NAME = "references"
 MAX_BYTES = 4 << 30
@@ -28,11 +29,11 @@ class ReferenceStore:
     max_bytes: int = MAX_BYTES
 
     def load(self, program: Program) -> Reference | None:
-        path = self._path(program)
+        path, buffers = self._path(program), program.signature.results
         try:
             with zipfile.ZipFile(path) as archive:  # it checks each member's checksum
                 header, results = json.loads(archive.read(_HEADER)), []
-                for number, (buffer, type_) in enumerate(zip(program.signature.results, header["radii"], strict=True)):
+                for number, (buffer, type_) in enumerate(zip(cycle(buffers), header["radii"])):
                     value = np.frombuffer(archive.read(f"value{number}"), buffer.dtype).reshape(buffer.shape)
                     radius = type_ and np.frombuffer(archive.read(f"radius{number}"), type_).reshape(buffer.shape)
                     results.append(Interval(value, radius))
@@ -40,17 +41,19 @@ class ReferenceStore:
             return None
         with suppress(OSError):
             path.touch()
-        return Reference(Draw(Recipe(*header["recipe"]), header["index_limit"]), results, header["caveat"])
+        draw = Draw(Recipe(*header["recipe"]), header["index_limit"])
+        return Reference(draw, results[: len(buffers)], header["caveat"], results[len(buffers) :])
 
     def save(self, program: Program, reference: Reference) -> None:
         """On a full disk nothing is stored, and the answer is simply worked out again when it is needed."""
+        results = reference.results + reference.larger_results
         arrays = {
             f"{part}{number}": array
-            for number, result in enumerate(reference.results)
+            for number, result in enumerate(results)
             for part, array in (("value", result.value), ("radius", result.radius))
             if array is not None
         }
-        radii = [None if result.radius is None else result.radius.dtype.name for result in reference.results]
+        radii = [None if result.radius is None else result.radius.dtype.name for result in results]
         header = {**reference.draw._asdict(), "caveat": reference.caveat, "radii": radii}
         with suppress(OSError, MlirRLError):
             self.folder.mkdir(parents=True, exist_ok=True)

@@ -44,6 +44,7 @@ class _Bench:
     inputs: list[Array]
     reference: Reference
     checksums: list[int]
+    larger_inputs: list[Array]
 
     def passed(self, time_ns: int, **facts: Any) -> Measurement:
         caveat = self.reference.caveat
@@ -131,6 +132,11 @@ class Trials:
         self, job: Job, bench: _Bench, executable: Executable, seconds: float, results: Sequence[Array] = ()
     ) -> tuple[_Runner, Run]:
         """A runner whose results are right, and the run that showed it."""
+        if right := bench.reference.larger_results:
+            (run := _Runner(bench.program, executable, bench.larger_inputs, seconds, results))()
+            if difference := checking.mismatch(run.results, right):
+                raise _FailedError("wrong_result", f"{job.origin}: on large inputs, {difference}")
+            results = run.results
         run = _Runner(bench.program, executable, bench.inputs, seconds, results)
         if executable.keeps_weights:
             run()
@@ -175,7 +181,8 @@ class Trials:
                 reference = find_reference(program)
             self._store.save(program, reference)
         inputs = draw_inputs(program, reference.draw)
-        bench = self._benches[job.program_hash] = _Bench(program, inputs, reference, checking.checksums(inputs))
+        larger = draw_inputs(program, reference.draw.larger) if reference.larger_results else []
+        bench = self._benches[job.program_hash] = _Bench(program, inputs, reference, checking.checksums(inputs), larger)
         return bench
 
     def _make_room(self, program: Program) -> None:

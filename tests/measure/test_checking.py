@@ -83,6 +83,15 @@ def test_rounding_raises_no_false_alarm(tmp_path, program, schedule):
     assert [verdict(tmp_path, program, each).status for each in (None, schedule)] == ["ok", "ok"]
 
 
+def test_a_softmax_that_could_overflow_is_caught(tmp_path):
+    program = operators.softmax(2, 9, 33).program
+    unguarded = Program.from_text(program.code.replace("arith.maxnumf", "arith.minnumf"))
+    assert unguarded.hash != program.hash
+    assert verdict(tmp_path, program).status == "ok"
+    found = verdict(tmp_path, program, compiled_instead=unguarded)
+    assert (found.status, "on large inputs" in found.detail) == ("wrong_result", True)
+
+
 def test_the_root_is_checked_like_any_schedule(tmp_path):
     wrong = Program.from_text(MATMUL.code.replace("0.000000e+00", "1.0e-03"))
     found = verdict(tmp_path, MATMUL, compiled_instead=wrong)
