@@ -31,8 +31,10 @@ VERDICTS = ("right", "refused", "failed", "wrong")
 _TOLERANCES = {torch.float64: 1e-6, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 _SPECIAL_FLOATS = (math.nan, math.inf, -math.inf, 0.0, -0.0, 1.0, -1.0, 0.5, 2.5, 1e-4, 300.0)
 _SPECIAL_INTEGERS = (0, 1, -1, 127, 128, 255, 2**31, 2**53 + 1, -(2**62) - 3, 2**63 - 1)
-_ANY_OF_EQUALS = ("topk", "kthvalue", "median", "nanmedian", "mode")
+_ANY_OF_EQUALS = ("sort", "topk", "kthvalue", "median", "nanmedian", "mode")
 """PyTorch does not say which of several equal elements these give the position of."""
+_COMPUTED_IN_HALF = ("nn.functional.grid_sample", "grid_sampler_2d")
+"""PyTorch rounds these ops' coordinates to the half type, and we do not. So its answer in float32 is the right one."""
 _UNDEFINED = ("empty", "new_empty")
 
 
@@ -51,13 +53,15 @@ class Case:
         leaves = [next(given) if torch.is_tensor(leaf) else leaf for leaf in self.leaves]
         arguments, keywords = pytree.tree_unflatten(leaves, self.layout)
         results = list(filter(torch.is_tensor, pytree.tree_leaves(self.op.op(*arguments, **keywords))))
-        return results[:1] if self.op.name in _ANY_OF_EQUALS and self._has_ties else results
+        return results[:1] if self._has_ties and not keywords.get("stable") else results
 
     def __post_init__(self) -> None:
         first = self.tensors[0] if self.tensors and self.op.name in _ANY_OF_EQUALS else torch.empty(0)
         self._has_ties = len(torch.unique(first.double().nan_to_num())) < first.numel()
 
     def expected(self) -> list[Tensor]:
+        if self.op.name in _COMPUTED_IN_HALF and self.tensors[0].element_size() == 2:
+            return [each.to(self.tensors[0].dtype) for each in self(each.float() for each in self.tensors)]
         with sdpa_kernel(SDPBackend.MATH):  # PyTorch's back ends disagree on a NaN under a causal mask.
             return self(each.clone() for each in self.tensors)
 

@@ -128,6 +128,10 @@ CASES = {
         lambda x: F.interpolate(x, (3, 7), mode="bilinear"),
         torch.tensor([[[[1, INF, 2, 3]] * 2]]),
     ),
+    "interpolated bytes": (
+        lambda x: [F.interpolate(x, size, mode="bilinear") for size in ((3, 3), (4, 9), (11, 2))],
+        (torch.arange(96) * 37 % 256).to(torch.uint8).reshape(2, 3, 4, 4),
+    ),
     "views of other layouts": (
         lambda x: (
             F.scaled_dot_product_attention(*[x.transpose(1, 2)] * 3).transpose(1, 2).view(2, -1),

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -118,16 +117,15 @@ def _adaptive_average_pool(x: Tensor, counts: Sequence[int]) -> Tensor:
 
 
 def _interpolate(
-    op: Any, x: Tensor, sizes: Sequence[int] | None, align_corners: bool, factors: Sequence[float] | None
+    x: Tensor, sizes: Sequence[int] | None, align_corners: bool, factors: Sequence[float] | None
 ) -> Tensor:
     """Linearly, one axis at a time. PyTorch's decomposition subtracts neighbours, which turns infinity into NaN."""
-    if not x.dtype.is_floating_point:
-        return op.decompose(x, sizes, align_corners, factors)
-    wide = _widened(x)
+    is_float = x.dtype.is_floating_point
+    wide = _widened(x) if is_float else x.int()
     for axis in reversed(range(2, x.dim())):
         size, factor = x.shape[axis], factors[axis - 2] if factors else None
         count = sizes[axis - 2] if sizes else int(size * (factor or 1))
-        places = torch.arange(count, dtype=wide.dtype)
+        places = torch.arange(count, dtype=wide.dtype if is_float else torch.float64)
         if count != size and align_corners:
             places = places * ((size - 1) / max(count - 1, 1))
         elif count != size:
@@ -135,8 +133,25 @@ def _interpolate(
         low = places.long().clamp(max=size - 1)
         high = (low + int(count != size)).clamp(max=size - 1)
         share = (places - low).clamp(0, 1).reshape(-1, *[1] * (x.dim() - 1 - axis))
-        wide = wide.index_select(axis, low) * (1 - share) + wide.index_select(axis, high) * share
+        first, second = wide.index_select(axis, low), wide.index_select(axis, high)
+        if is_float:
+            wide = first * (1 - share) + second * share
+        else:
+            wide = _fixed_point_blend(first, second, share * (low != high).reshape(share.shape))
     return wide.to(x.dtype)
+
+
+def _fixed_point_blend(first: Tensor, second: Tensor, share: Tensor) -> Tensor:
+    """PyTorch resizes bytes with weights of as many bits as let the largest fit an int16, and rounds each pass."""
+    one = torch.where(torch.maximum(share, 1 - share).max() * 2**15 + 0.5 < 2**15, 2**15, 2**14).int()
+    total = first * ((1 - share) * one + 0.5).int() + second * (share * one + 0.5).int()
+    return ((total + one // 2) // one).clamp(max=255)
+
+
+def _bicubic(x: Tensor, *arguments: Any) -> Tensor:
+    if not x.dtype.is_floating_point:
+        raise ValueError("PyTorch's decomposition of it rounds integers otherwise than its kernel; cast to float first")
+    return aten.upsample_bicubic2d.vec.decompose(x, *arguments)
 
 
 def _embedding_bag(
@@ -194,13 +209,11 @@ LAYERS: dict[Any, Callable[..., Any]] = {
     aten.hardswish.default: _hardswish,
     aten._adaptive_avg_pool2d.default: _adaptive_average_pool,
     aten._adaptive_avg_pool3d.default: _adaptive_average_pool,
+    aten.upsample_bicubic2d.vec: _bicubic,
     aten.one_hot.default: _one_hot,
     **dict.fromkeys((aten.embedding_bag.default, aten.embedding_bag.padding_idx), _embedding_bag),
     aten.fake_quantize_per_tensor_affine.default: _fake_quantize,
     aten.fake_quantize_per_tensor_affine.tensor_qparams: _fake_quantize,
     aten.fake_quantize_per_channel_affine.default: _fake_quantize_channels,
-    **{
-        op.vec: partial(_interpolate, op.vec)
-        for op in (aten.upsample_linear1d, aten.upsample_bilinear2d, aten.upsample_trilinear3d)
-    },
+    **{op.vec: _interpolate for op in (aten.upsample_linear1d, aten.upsample_bilinear2d, aten.upsample_trilinear3d)},
 }
