@@ -25,14 +25,14 @@ from mlir_rl.baselines.contender import TURN_SECONDS, Contender, least_in_turns
 from mlir_rl.benchmarks.benchmark import Benchmark
 from mlir_rl.benchmarks.kernel_list import kernel_list
 from mlir_rl.cli.output import print_table
+from mlir_rl.cost.estimate import estimated_cycles
 from mlir_rl.env.actions import default_menu
 from mlir_rl.evaluation.standing import CAP, standing
 from mlir_rl.evaluation.subjects import Subject, Trial, of_checkpoint, of_method
-from mlir_rl.machine import host
+from mlir_rl.machine import Target, host
 from mlir_rl.measure.meter import Meter
 from mlir_rl.schedule.schedule import Schedule
 from mlir_rl.search.driver import known_plans
-from mlir_rl.search.estimate import estimated_cycles
 
 Contestant = Callable[[Benchmark], Schedule]
 _ALL = 100_000
@@ -73,7 +73,7 @@ def rank_correlations(agent: Agent, benchmark: Benchmark, timed: list[tuple[str,
     known = known_plans(benchmark.program, timed)
     guesses = {
         "cost model": [agent.cycles(plan.state, 1) for plan, _ in known],
-        "rough estimate": [estimated_cycles(plan.state, host(), 1) for plan, _ in known],
+        "rough estimate": [estimated_cycles(plan.state, Target(host())) for plan, _ in known],
     }
     times = _ranks([ns for _, ns in known])
     return {name: statistics.correlation(_ranks(cycles), times) for name, cycles in guesses.items()}

@@ -2,8 +2,9 @@
 
 import os
 import platform
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
+from typing import NamedTuple
 
 from mlir_rl import cpus
 from mlir_rl.errors import MlirRLError
@@ -18,11 +19,20 @@ class Machine:
     vector_registers: int
     caches: tuple[int, int, int]
     """Bytes of L1 data, L2 and L3."""
+    isa: str = field(default="native", compare=False)
+    """LLVM's name for the instructions to use, or `native` for all that the compiling machine has."""
 
     @property
     def key(self) -> str:
         """Equal for machines whose timings may be compared."""
         return f"{self.name} / {self.vector_bytes * 8}-bit / {'+'.join(str(size >> 10) for size in self.caches)} KiB"
+
+
+class Target(NamedTuple):
+    """What a schedule is made, compiled or simulated for."""
+
+    machine: Machine
+    threads: int = 1
 
 
 @cache
@@ -33,20 +43,20 @@ def host() -> Machine:
 
 def machine_of(cpu: int) -> Machine:
     kind, flags = cpus.kind_of(cpu), cpus.cpuinfo(cpu).get("flags", "").split()
-    if avx2_only() and "avx2" not in flags:
+    if _avx2_only() and "avx2" not in flags:
         raise MlirRLError("MLIR_RL_ISA is avx2, and this CPU does not have it")
-    if "avx512f" in flags and not avx2_only():
+    if "avx512f" in flags and not _avx2_only():
         vector_bytes, registers = 64, 32
     elif "avx2" in flags:
         vector_bytes, registers = 32, 16
     else:
         vector_bytes, registers = 16, 32 if platform.machine() in ("aarch64", "arm64") else 16
     name = (kind.model or platform.machine()) + ("" if kind.performance else ", efficiency core")
-    return Machine(name, vector_bytes, registers, kind.caches)
+    return Machine(name, vector_bytes, registers, kind.caches, "x86-64-v3" if _avx2_only() else "native")
 
 
 @cache
-def avx2_only() -> bool:
+def _avx2_only() -> bool:
     """Whether the user asks for code that runs on x86-64 CPUs without AVX-512."""
     isa = os.environ.get(ISA_VARIABLE, "").strip().lower() or "native"
     if isa not in ("native", "avx2"):

@@ -10,14 +10,14 @@ from typing import Any, TypeVar
 import torch
 
 from mlir_rl.agent import checkpoint
-from mlir_rl.agent.cost_model import CostModel
+from mlir_rl.agent.cost_model import CostNetwork
 from mlir_rl.agent.policy import Policy
 from mlir_rl.agent.rollout import walk
 from mlir_rl.env.actions import ActionTable, default_menu
 from mlir_rl.env.observation import Observer
 from mlir_rl.errors import MlirRLError
 from mlir_rl.files import AnyPath
-from mlir_rl.machine import Machine, host
+from mlir_rl.machine import Machine, Target, host
 from mlir_rl.schedule.cursor import Cursor
 from mlir_rl.schedule.schedule import Plan
 from mlir_rl.schedule.state import State
@@ -31,14 +31,14 @@ class Agent:
     """A search `Guide`."""
 
     policy: Policy
-    cost_model: CostModel
+    cost_model: CostNetwork
     menu: Menu
     machine: Machine = field(default_factory=host)
     """The kind of CPU that it schedules for."""
 
     @classmethod
     def untrained(cls, menu: Menu, hidden: int) -> "Agent":
-        return cls(Policy(Observer(menu, host()).shapes, len(ActionTable(menu)), hidden), CostModel(), menu)
+        return cls(Policy(Observer(menu, host()).shapes, len(ActionTable(menu)), hidden), CostNetwork(), menu)
 
     @classmethod
     def restored(cls, path: Path, saved: dict[str, Any], menu: Menu) -> "Agent":
@@ -67,7 +67,7 @@ class Agent:
         return replace(self, machine=machine)
 
     def cycles(self, state: State, threads: int) -> float:
-        return self.cost_model.cycles(state, self.machine, threads)
+        return self.cost_model.model.cycles(state, Target(self.machine, threads))
 
     def likeliest(self, root: Plan, threads: int) -> Plan:
         return _outside_modes(lambda: self._walked(root, threads, 1, None))[0]

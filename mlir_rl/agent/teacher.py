@@ -17,7 +17,7 @@ from mlir_rl.agent.cost_model import Timings
 from mlir_rl.agent.imitation import Lesson, imitation_loss, lesson_from
 from mlir_rl.benchmarks.benchmark import Benchmark
 from mlir_rl.errors import MlirRLError
-from mlir_rl.machine import Machine
+from mlir_rl.machine import Machine, Target
 from mlir_rl.measure.job import Measurement
 from mlir_rl.measure.leases import own_core
 from mlir_rl.measure.meter import Meter
@@ -155,7 +155,7 @@ class Teacher:
 
     def _search(self, benchmark: Benchmark, machine: Machine) -> Generator[list[Future[Measurement]], None, int]:
         """Gives the number of its measurements."""
-        space = Space(benchmark.program, self._agent.menu, self._random.getrandbits(32), self._agent, machine)
+        space = Space(benchmark.program, self._agent.menu, self._random.getrandbits(32), machine, self._agent)
         search = Search(space, self._meter, Budget(measurements=self.config.measurements), lambda: None)
         search.recall()
         batches, left, first = evolutionary(search), self.config.measurements, None
@@ -180,7 +180,7 @@ class Teacher:
         program, (_, machine, threads) = benchmark.program, studied
         known = known_plans(program, self._meter.fastest(program, threads, _KNOWN_SCHEDULES, machine, cut_off=True))
         if len(known) > 1:
-            self._timings[studied] = Timings.of([(plan.state, ns) for plan, ns in known], machine, threads)
+            self._timings[studied] = Timings.of([(plan.state, ns) for plan, ns in known], Target(machine, threads))
             timed = [(plan.schedule, ns) for plan, ns in known]
             if lesson := lesson_from(Plan.of(program), timed, self._agent.menu.on(threads), machine):
                 self._lessons[studied] = lesson

@@ -15,6 +15,7 @@ from mlir_rl.cli.output import (
 )
 from mlir_rl.compiler.export import export, prepare_folder
 from mlir_rl.ir.program import Program
+from mlir_rl.machine import Target, host
 from mlir_rl.measure.meter import Meter, measurer_for
 from mlir_rl.schedule.schedule import Plan
 from mlir_rl.search.methods import GUIDED, METHODS
@@ -43,7 +44,7 @@ def execute(options: argparse.Namespace) -> None:
     }
     with redirect_stdout(sys.stderr):  # where Ray's news of lost nodes would spoil the JSON
         result = optimize(program, options.budget, threads, **settings)
-    no_script = export(Plan.of(program, result.schedule), threads, options.out) if options.out else None
+    no_script = export(Plan.of(program, result.schedule), Target(host(), threads), options.out) if options.out else None
     with Meter(workers=1, make_measurer=measurer_for(options.measure, options.address)) as meter:
         peak = measure_peak(program, threads, meter)
     rates = {

@@ -17,6 +17,7 @@ from mlir_rl.compiler.op_counts import op_count_diff
 from mlir_rl.env.rewards import speedup
 from mlir_rl.errors import ProgramError
 from mlir_rl.ir.program import Program
+from mlir_rl.machine import Target, host
 from mlir_rl.measure.meter import Meter
 from mlir_rl.schedule.schedule import Plan, Schedule
 from mlir_rl.units import duration, times
@@ -35,9 +36,10 @@ def execute(options: argparse.Namespace) -> None:
         measurement = meter.compare(plan, options.threads).result()
     if measurement.status == "out_of_memory" and not measurement.root_ns:
         raise ProgramError(measurement.detail)
-    diff = op_count_diff(plan, options.threads) if measurement.status == "ok" else ()
+    target = Target(host(), options.threads)
+    diff = op_count_diff(plan, target) if measurement.status == "ok" else ()
     ratio = speedup(measurement, measurement.root_ns)
-    no_script = export(plan, options.threads, options.out) if options.out and measurement.status == "ok" else None
+    no_script = export(plan, target, options.out) if options.out and measurement.status == "ok" else None
     if options.json:
         print_json(
             {

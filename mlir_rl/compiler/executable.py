@@ -12,12 +12,13 @@ from mlir.execution_engine import ExecutionEngine
 
 from mlir_rl.compiler import openmp
 from mlir_rl.compiler.buffers import Array
-from mlir_rl.compiler.nests import Target
 from mlir_rl.compiler.pipeline import ENTRY, apply_schedule, lower
 from mlir_rl.errors import CompileError
 from mlir_rl.ir.bindings import describe, fresh_context
-from mlir_rl.machine import avx2_only, host
+from mlir_rl.machine import Machine, Target
 from mlir_rl.schedule.state import State
+
+_FEATURES = {"x86-64-v2": ["-f16c"], "x86-64-v3": ["+avx2", "+fma"], "x86-64-v4": ["+avx512f"]}
 
 
 class Binding(NamedTuple):
@@ -29,13 +30,13 @@ class Binding(NamedTuple):
 
 
 class Executable:
-    def __init__(self, state: State, threads: int) -> None:
+    def __init__(self, state: State, target: Target) -> None:
         origin = self._origin = state.program.origin
-        self.parallel = threads > 1 and state.parallel
+        self.parallel = target.threads > 1 and state.parallel
         with compiling(origin):
-            scheduled = apply_schedule(state, Target(host().vector_bytes, threads))
+            scheduled = apply_schedule(state, target)
             self._faults = lower(scheduled)
-            self._engine = load(scheduled.module, self.parallel)
+            self._engine = load(scheduled.module, target.machine, self.parallel)
         address = self._engine.raw_lookup(ENTRY)
         if not address:
             raise CompileError(f"{origin}: compiling it failed: it needs a function that this process does not have")
@@ -74,16 +75,16 @@ def compiling(origin: str) -> Iterator[None]:
             raise CompileError(f"{origin}: compiling it failed: {error}") from None
 
 
-def load(module: ir.Module, parallel: bool) -> ExecutionEngine:
-    if avx2_only():
-        compile_for(module, "x86-64-v3", ["+avx2", "+fma"])
+def load(module: ir.Module, machine: Machine, parallel: bool) -> ExecutionEngine:
+    if machine.isa != "native":
+        _compile_for(module, machine.isa, _FEATURES[machine.isa])
     engine = ExecutionEngine(module, opt_level=3, enable_pic=True)
     for name, address in openmp.entry_points().items() if parallel else ():
         engine.raw_register_runtime(name, ctypes.c_void_p(address))
     return engine
 
 
-def compile_for(module: ir.Module, cpu: str, features: Sequence[str]) -> None:
+def _compile_for(module: ir.Module, cpu: str, features: Sequence[str]) -> None:
     """Name another CPU than this one."""
     listed = ", ".join(f'"{feature}"' for feature in features)
     for function in (op.operation for op in module.body.operations):

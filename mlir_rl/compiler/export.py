@@ -8,13 +8,12 @@ from mlir import ir
 from mlir_rl.compiler import transform_script
 from mlir_rl.compiler.executable import compiling, load
 from mlir_rl.compiler.faults import BAD_INDEX, KIND_MASK, ZERO_DIVISOR
-from mlir_rl.compiler.nests import Target
 from mlir_rl.compiler.pipeline import ENTRY, Scheduled, apply_schedule, lower
 from mlir_rl.compiler.workspace import ALIGNMENT
 from mlir_rl.files import make_folder, replacing, write_text
 from mlir_rl.ir.signature import Buffer, Signature
 from mlir_rl.ir.weights import write_weights
-from mlir_rl.machine import host
+from mlir_rl.machine import Target
 from mlir_rl.schedule.schedule import Plan
 
 # Few C compilers have a bfloat16, so the caller passes its bits.
@@ -30,12 +29,12 @@ def prepare_folder(folder: Path) -> None:
     (folder / ".writable").unlink()
 
 
-def export(plan: Plan, threads: int, folder: Path) -> str | None:
+def export(plan: Plan, target: Target, folder: Path) -> str | None:
     """Write the schedule, its MLIR, `kernel.o`, `kernel.h` and a transform script. Gives why there is no script."""
     prepare_folder(folder)
     program = plan.state.program
     name = "mlir_rl_" + re.sub(r"[^0-9A-Za-z]", "_", program.name)
-    parallel = threads > 1 and plan.state.parallel
+    parallel = target.threads > 1 and plan.state.parallel
     write_text(folder / "schedule.txt", f"{plan.schedule}\n")
     if weights := program.load_weights():
         numbered = enumerate(program.signature.weights)
@@ -43,12 +42,12 @@ def export(plan: Plan, threads: int, folder: Path) -> str | None:
             folder / "weights.npz", {f"weight{n}": weights[b.name] for n, b in numbered if b.name is not None}
         )
     with compiling(program.origin):
-        scheduled = apply_schedule(plan.state, Target(host().vector_bytes, threads))
+        scheduled = apply_schedule(plan.state, target)
         write_text(folder / "scheduled.mlir", str(scheduled.module))
         lower(scheduled)
         module = scheduled.module
         _prefix_functions(module, name)
-        engine = load(module, parallel)
+        engine = load(module, target.machine, parallel)
         engine.raw_lookup(f"{name}_{ENTRY}")
         with replacing(folder / "kernel.o") as draft:
             engine.dump_to_object_file(str(draft))

@@ -16,6 +16,7 @@ from mlir_rl.compiler.executable import Binding, Executable
 from mlir_rl.errors import MlirRLError
 from mlir_rl.ir.program import Program
 from mlir_rl.ir.signature import Buffer
+from mlir_rl.machine import Target, host
 from mlir_rl.schedule.schedule import Plan, Schedule
 
 
@@ -39,7 +40,7 @@ class Kernel:
         self.schedule = plan.schedule
         self.threads = threads
         self._direct_calls: dict[tuple[bool, bool], Call] = {}
-        self._call: Call = _Caller(self, Executable(plan.state, threads)).converting
+        self._call: Call = _Caller(self, Executable(plan.state, Target(host(), threads))).converting
 
     # A method that passed the call on would add a sixth to a small kernel's time.
     __call__: Call = property(attrgetter("_call"))  # type: ignore[assignment]

@@ -10,26 +10,26 @@ from mlir_rl.compiler.memory import View
 from mlir_rl.compiler.place import LoopWriter, Place
 from mlir_rl.ir.compute import Compute, neutral
 from mlir_rl.ir.expr import Access, Expr
-from mlir_rl.schedule.nest import Level, Nest
+from mlir_rl.schedule.tree import For, Microkernel
 
 Viewer = Callable[[Access, Place, RegisterTile], View | Value]
 
 
 @dataclass(frozen=True)
-class Microkernel:
+class MicrokernelWriter:
     emit: Emitter
-    nest: Nest
+    kernel: Microkernel
     compute: Compute
     partials: tuple[Access, ...]
     loops: LoopWriter
     lanes: int
     view: Viewer
 
-    def write(self, reductions: Sequence[Level], place: Place) -> None:
+    def write(self, reductions: Sequence[For], place: Place) -> None:
         """`reductions` are the innermost levels. Any other reduction level passes partial results through memory."""
         emit, compute = self.emit, self.compute
-        cells = self._tile(place).cells([loop for loop in self.nest.order if not self.nest.is_reduction(loop)])
-        reduced = [loop for loop in self.nest.order if self.nest.is_reduction(loop)]
+        reduced = [loop for loop in self.kernel.order if compute.loops[loop].reduction]
+        cells = self._tile(place).cells([loop for loop in self.kernel.order if loop not in reduced])
         first = emit.all_equal([(place.starts[loop], 0) for loop in reduced])
         last = emit.all_equal([(place.ends[loop], compute.extents[loop]) for loop in reduced])
 
@@ -41,7 +41,7 @@ class Microkernel:
             return emit.branch(first, lambda: evaluate(compute.starts), lambda: evaluate(self.partials))
 
         with emit.scope():
-            if self.nest.vector_loop in reduced:
+            if self.kernel.vector_loop in reduced:
                 carried = self._reduce_across_lanes(reductions, place, cells, begin)
             else:
                 carried = self._reduce(reductions, place, cells, begin()) if reduced else []
@@ -58,7 +58,7 @@ class Microkernel:
             )
 
     def _tile(self, place: Place) -> RegisterTile:
-        return RegisterTile(place.starts, place.sizes, self.nest.vector_loop, self.lanes)
+        return RegisterTile(place.starts, place.sizes, self.kernel.vector_loop, self.lanes)
 
     def _body(self, place: Place) -> Body:
         tile = self._tile(place)
@@ -81,7 +81,7 @@ class Microkernel:
             view.store({cell: each[number] for cell, each in zip(cells, values, strict=True)})
         return []
 
-    def _reduce(self, levels: Sequence[Level], place: Place, cells: list[Cell], starts: list[Value]) -> list[Value]:
+    def _reduce(self, levels: Sequence[For], place: Place, cells: list[Cell], starts: list[Value]) -> list[Value]:
         def update(place: Place, carried: list[Value]) -> list[Value]:
             body, accumulators = self._body(place), _split(carried, len(cells))
             for step in self._tile(place).cells([level.loop for level in levels]):
@@ -93,12 +93,12 @@ class Microkernel:
         return self.loops.write(levels, place, starts, update)
 
     def _reduce_across_lanes(
-        self, levels: Sequence[Level], place: Place, cells: list[Cell], begin: Callable[[], list[Value]]
+        self, levels: Sequence[For], place: Place, cells: list[Cell], begin: Callable[[], list[Value]]
     ) -> list[Value]:
         """Keep vectors of partial results for each cell, and combine their lanes at the end."""
-        emit, compute, loop = self.emit, self.compute, self.nest.vector_loop
+        emit, compute, loop = self.emit, self.compute, self.kernel.vector_loop
         assert loop is not None and compute.combiners is not None
-        size = self.nest.registers[loop]
+        size = self.kernel.sizes[loop]
         width = min(self.lanes, power_of_two_above(size))
         vectors = -(-size // width)
 

@@ -1,4 +1,4 @@
-"""Writing a scheduled nest, and the producers fused into its tiles, as one MLIR function."""
+"""Writing a loop tree, and the producers fused into its tiles, as one MLIR function."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -9,20 +9,17 @@ from mlir_rl.compiler.cells import RegisterTile, origin_offset
 from mlir_rl.compiler.emitter import Emitter, Integer, Value
 from mlir_rl.compiler.faults import WORD_TYPE
 from mlir_rl.compiler.memory import Buffer, View, advance
-from mlir_rl.compiler.microkernel import Microkernel
+from mlir_rl.compiler.microkernel import MicrokernelWriter
 from mlir_rl.compiler.packing import PackedLayout
 from mlir_rl.compiler.place import LoopWriter, Place
 from mlir_rl.compiler.widening import retyped, widen_group
 from mlir_rl.compiler.workspace import ALIGNMENT, aligned
 from mlir_rl.ir.expr import Access, Tensor, element_bytes, row_major_strides
-from mlir_rl.schedule.nest import Level, Nest, Packing
+from mlir_rl.machine import Target
+from mlir_rl.schedule.nest import Nest
+from mlir_rl.schedule.tree import Copy, For, LoopTree, Node, Producer
 
 _SCRATCH, _KEPT = "%scratch", "%kept"
-
-
-class Target(NamedTuple):
-    vector_bytes: int
-    threads: int
 
 
 class Function(NamedTuple):
@@ -34,13 +31,14 @@ class Function(NamedTuple):
 
 def write_function(
     name: str,
+    tree: LoopTree,
     group: Sequence[Nest],
     strides: Mapping[Tensor, tuple[int, ...] | None],
     in_place: Mapping[Tensor, Tensor],
     target: Target,
     kept_bytes: int,
 ) -> Function:
-    """`group` is a nest and then the nests inside it, producers first.
+    """`group` is the tree's nest and then the nests inside it, producers first.
 
     The function takes a pointer for each tensor in `strides` (the value itself where that has None), then one to
     scratch memory, and one to memory that is kept between calls, of which others use the first `kept_bytes`. If it can
@@ -54,8 +52,8 @@ def write_function(
         arguments.append(f"{argument}: {tensor.element if layout is None else '!llvm.ptr {llvm.noalias}'}")
     buffers |= {tensor: buffers[output] for tensor, output in in_place.items()}
     writer = _GroupWriter(group, target, kept_bytes)
-    extents = group[0].compute.extents
-    _NestWriter(writer, group[0]).write_all(Place((0,) * len(extents), extents, (1,) * len(extents), buffers))
+    extents = tree.compute.extents
+    _TreeWriter(writer, tree).write_all(Place((0,) * len(extents), extents, (1,) * len(extents), buffers))
     can_fault = any(nest.compute.can_trap for nest in group)
     signature = ", ".join([*arguments, *(f"{each}: !llvm.ptr {{llvm.noalias}}" for each in (_SCRATCH, _KEPT))])
     signature += f", %fault: {WORD_TYPE}" * can_fault
@@ -67,7 +65,7 @@ def write_function(
 class _GroupWriter:
     def __init__(self, group: Sequence[Nest], target: Target, kept_bytes: int) -> None:
         self.emit = Emitter()
-        self.group, self.target = group, target
+        self.target = target
         self.computes, self.chunks = widen_group(group)
         self.scratch_bytes, self.kept_bytes = 0, kept_bytes
 
@@ -83,23 +81,19 @@ class _GroupWriter:
         return advance(self.emit, _KEPT, self.kept_bytes - aligned(size), "i8")
 
 
-class _NestWriter:
-    def __init__(self, group: _GroupWriter, nest: Nest) -> None:
-        packings = tuple(each._replace(access=retyped(each.access, group.chunks)) for each in nest.packings)
-        self.group, self.emit, self.nest = group, group.emit, replace(nest, packings=packings)
-        self.compute = group.computes[nest.tag]
-        """What the nest computes, with wide sums. The nest's own computation decides its loops."""
+class _TreeWriter:
+    def __init__(self, group: _GroupWriter, tree: LoopTree) -> None:
+        self.group, self.emit, self.tree = group, group.emit, tree
+        self.compute = group.computes[tree.tag]
+        """What the tree computes, with wide sums. The tree's own computation decides its loops."""
         self.partials = self.compute.outputs
         """Where unfinished accumulators wait while loops outside the microkernel go on."""
-        self.levels = nest.levels()
-        self.lanes = max(2, group.target.vector_bytes // nest.compute.widest_bytes)
-        self.loops = LoopWriter(self.emit, nest.compute.extents, keep_as_written=nest.vector_loop is not None)
-        self.layouts = {each.access: PackedLayout(self.emit, nest, each, self.lanes) for each in packings}
+        self.lanes = max(2, group.target.machine.vector_bytes // tree.compute.widest_bytes)
+        self.loops = LoopWriter(self.emit, tree.compute.extents, keep_as_written=tree.kernel.vector_loop is not None)
+        self.layouts: dict[Access, PackedLayout] = {}
 
     def write_all(self, place: Place) -> None:
-        outer, _ = self._split_levels()
-        around = [level for level in self.levels if level.band is not None] + outer
-        if self.nest.compute.can_spill and any(self.nest.is_reduction(level.loop) for level in around):
+        if self.tree.compute.can_spill and any(each.reduction and not each.accumulating for each in self.tree.loops):
             self.partials = tuple(
                 Access(Tensor(f"{output.tensor.name}.sums", output.tensor.shape, carried.type), output.indices)
                 if carried.type != output.type
@@ -109,14 +103,15 @@ class _NestWriter:
             place = self.with_tiles_of(
                 [each for each in self.partials if each not in self.compute.outputs], place, place
             )
-        self.write(place)
+        self.write(self.tree.nodes, place)
 
     def with_tiles_of(self, accesses: Sequence[Access], own: Place, place: Place) -> Place:
         """`place`, with scratch memory for the part of each tensor that this nest writes from its `own` place on."""
-        buffers, nest = dict(place.buffers), self.nest
+        buffers, tree = dict(place.buffers), self.tree
+        bound = {binding.loop for binding in tree.site.binding} if tree.site else ()
         for access in accesses:
             dims = zip(access.indices, access.tensor.shape, strict=True)
-            shape = [nest.outer_tile[index.loop] if index.loop in nest.bound_loops else size for index, size in dims]
+            shape = [tree.tile[index.loop] if index.loop in bound else size for index, size in dims]
             pointer = self.group.allocate(math.prod(shape) * element_bytes(access.type), place)
             buffer = Buffer(pointer, row_major_strides(shape))
             first = origin_offset(self.emit, buffer.position(access).strides, own.starts)
@@ -125,26 +120,28 @@ class _NestWriter:
             )
         return replace(place, buffers=buffers)
 
-    def write(self, place: Place, depth: int = 0) -> list[Value]:
-        """Everything inside the first `depth` bands."""
-        for member in self.group.group:
-            if member.site and member.site[:2] == (self.nest.tag, depth):
-                place = self._write_member(member, place)
-        for packing in (packing for packing in self.nest.packings if packing.level == depth):
-            place = replace(place, packed={**place.packed, packing.access: self._write_packing(packing, place)})
-        if depth == len(self.nest.bands):
-            self._write_inner_loops(place)
-            return []
-        levels = [level for level in self.levels if level.band == depth]
-        if self.nest.bands[depth].parallel:
-            self._write_parallel(levels, place, depth)
-        else:
-            self.loops.write(levels, place, [], lambda inside, _: self.write(inside, depth + 1))
+    def write(self, nodes: Sequence[Node], place: Place) -> list[Value]:
+        match nodes[0]:
+            case Producer(tree):
+                return self.write(nodes[1:], self._write_producer(tree, place))
+            case Copy() as copy:
+                access = retyped(copy.access, self.group.chunks)
+                layout = PackedLayout(self.emit, access, self.tree.loops_after(copy), self.tree.kernel, self.lanes)
+                self.layouts[access], pointer = layout, self._write_copy(layout, copy.once, place)
+                return self.write(nodes[1:], replace(place, packed={**place.packed, access: pointer}))
+            case For(parallel=True):
+                levels = [node for node in nodes if isinstance(node, For) and node.parallel]
+                self._write_parallel(levels, nodes[len(levels) :], place)
+            case For(accumulating=False) as level:
+                self.loops.write([level], place, [], lambda inside, _: self.write(nodes[1:], inside))
+            case _:
+                parts = (self.tree.kernel, self.compute, self.partials, self.loops, self.lanes, self._view)
+                MicrokernelWriter(self.emit, *parts).write([node for node in nodes if isinstance(node, For)], place)
         return []
 
-    def _write_packing(self, packing: Packing, place: Place) -> str:
-        emit, layout = self.emit, self.layouts[packing.access]
-        if not packing.once:
+    def _write_copy(self, layout: PackedLayout, once: bool, place: Place) -> str:
+        emit = self.emit
+        if not once:
             pointer = self.group.allocate(layout.bytes, place)
             layout.write_copy(pointer, place, self.loops)
             return pointer
@@ -158,7 +155,7 @@ class _NestWriter:
         emit.branch(emit.all_equal([(emit.op(f"llvm.load {flag} : !llvm.ptr -> i64"), 1)]), list, fill)
         return pointer
 
-    def _write_member(self, member: Nest, place: Place) -> Place:
+    def _write_producer(self, member: LoopTree, place: Place) -> Place:
         """Compute a producer's tile into scratch memory, and make it stand for the producer's results."""
         assert member.site is not None
         extents = member.compute.extents
@@ -166,14 +163,14 @@ class _NestWriter:
         ends: list[Integer] = list(extents)
         for loop, host_loop, divisor in member.site.binding:
             starts[loop], ends[loop] = (self.emit.divide(at[host_loop], divisor) for at in (place.starts, place.ends))
-        writer = _NestWriter(self.group, member)
+        writer = _TreeWriter(self.group, member)
         own = Place(tuple(starts), tuple(ends), (1,) * len(extents), {}, thread=place.thread)
         place = writer.with_tiles_of(writer.compute.outputs, own, place)
         with self.emit.scope():
             writer.write_all(replace(own, buffers=place.buffers))
         return place
 
-    def _write_parallel(self, levels: Sequence[Level], place: Place, depth: int) -> None:
+    def _write_parallel(self, levels: Sequence[For], rest: Sequence[Node], place: Place) -> None:
         emit = self.emit
         trips = [level.trips for level in levels]
         tiles = math.prod(trips)
@@ -184,29 +181,11 @@ class _NestWriter:
             for level, divisor in zip(levels, row_major_strides(trips), strict=True):
                 start = emit.scale(emit.divide(number, divisor, level.trips), level.step)
                 inside = self.loops.tile_at(level, inside, start)
-            return self.write(inside, depth + 1)
+            return self.write(rest, inside)
 
         with emit.threads(threads) as thread:
             first, end = (emit.divide(emit.scale(emit.add(thread, next_), tiles), threads) for next_ in (0, 1))
             emit.loop(first, end, 1, [], body, self.loops.keep_as_written)
-
-    def _split_levels(self) -> tuple[list[Level], list[Level]]:
-        """The inner loops around the microkernel, and the reductions inside it."""
-        outer = [level for level in self.levels if level.band is None]
-        reductions: list[Level] = []
-        while outer and self.nest.is_reduction(outer[-1].loop):
-            reductions.insert(0, outer.pop())
-        return outer, reductions
-
-    def _write_inner_loops(self, place: Place) -> None:
-        outer, reductions = self._split_levels()
-        microkernel = Microkernel(self.emit, self.nest, self.compute, self.partials, self.loops, self.lanes, self._view)
-
-        def body(inside: Place, _: list[Value]) -> list[Value]:
-            microkernel.write(reductions, inside)
-            return []
-
-        self.loops.write(outer, place, [], body)
 
     def _view(self, access: Access, place: Place, tile: RegisterTile) -> View | Value:
         if access in place.packed:

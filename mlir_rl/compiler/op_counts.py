@@ -1,21 +1,20 @@
 """How a schedule changes a program's op counts."""
 
-from mlir_rl.compiler.nests import Target
 from mlir_rl.compiler.pipeline import apply_schedule
 from mlir_rl.ir.bindings import fresh_context, parse
 from mlir_rl.ir.metrics import count_number_of_operations, get_diff_operation_count
 from mlir_rl.ir.screening import Generated
-from mlir_rl.machine import host
+from mlir_rl.machine import Target
 from mlir_rl.schedule.schedule import Plan
 
 OpCountDiff = tuple[tuple[str, int, str], ...]
 
 
-def op_count_diff(plan: Plan, threads: int) -> OpCountDiff:
+def op_count_diff(plan: Plan, target: Target) -> OpCountDiff:
     """From the program as written to the scheduled one, before it is lowered to LLVM."""
     program = plan.state.program
     with fresh_context():
         before = after = count_number_of_operations(parse(Generated(program.code), program.origin))
         if plan.schedule.steps:
-            after = count_number_of_operations(apply_schedule(plan.state, Target(host().vector_bytes, threads)).module)
+            after = count_number_of_operations(apply_schedule(plan.state, target).module)
     return get_diff_operation_count(before.items(), after.items())

@@ -12,7 +12,7 @@ from mlir_rl.compiler.builtins import add_builtins
 from mlir_rl.compiler.expansion import expand_arithmetic
 from mlir_rl.compiler.faults import WORD_TYPE, Faults
 from mlir_rl.compiler.guards import insert_guards
-from mlir_rl.compiler.nests import Function, Target, write_function
+from mlir_rl.compiler.nests import Function, write_function
 from mlir_rl.compiler.outlining import outline
 from mlir_rl.compiler.placeholders import Group, create_copy, insert_placeholders
 from mlir_rl.compiler.pointers import pointer_to, widen_booleans
@@ -31,6 +31,7 @@ from mlir_rl.ir.bindings import (
     walk,
 )
 from mlir_rl.ir.convention import KERNEL
+from mlir_rl.machine import Target
 from mlir_rl.schedule.state import State
 
 PIPELINE_VERSION = 3
@@ -152,7 +153,7 @@ def _replace_by_call(
             raise CompileError(f"{name} has an operand with dynamic strides: {operand.type}")
         is_memref = isinstance(operand.type, ir.MemRefType)
         strides[tensor] = tuple(operand.type.get_strides_and_offset()[0]) if is_memref else None
-    function = write_function(name, group.nests, strides, group.in_place, target, kept_bytes)
+    function = write_function(name, group.tree, group.nests, strides, group.in_place, target, kept_bytes)
     with ir.InsertionPoint(placeholder):
         *memories, fault = memories
         arguments = [pointer_to(v) if isinstance(v.type, ir.MemRefType) else v for v in (*operands, *memories)]

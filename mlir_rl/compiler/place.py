@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from mlir_rl.compiler.emitter import Emitter, Integer, Value
 from mlir_rl.compiler.memory import Buffer
 from mlir_rl.ir.expr import Access, Tensor
-from mlir_rl.schedule.nest import Level
+from mlir_rl.schedule.tree import For
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Place:
     """A pointer to the copy of each input that has been packed."""
     thread: Integer | None = None
 
-    def inside(self, emit: Emitter, level: Level, start: Integer, end: Integer, size: int = 1) -> Place:
+    def inside(self, emit: Emitter, level: For, start: Integer, end: Integer, size: int = 1) -> Place:
         loop = level.loop
         distance = emit.add(start, emit.scale(self.starts[loop], -1)) if start != self.starts[loop] else 0
         return replace(
@@ -47,7 +47,7 @@ class LoopWriter:
     extents: tuple[int, ...]
     keep_as_written: bool
 
-    def write(self, levels: Sequence[Level], place: Place, carried: list[Value], inner: Inner) -> list[Value]:
+    def write(self, levels: Sequence[For], place: Place, carried: list[Value], inner: Inner) -> list[Value]:
         if not levels:
             return inner(place, carried)
 
@@ -57,20 +57,20 @@ class LoopWriter:
         write = self._inner_loop if levels[0].band is None else self._tile_loop
         return write(levels[0], place, carried, deeper)
 
-    def tile_at(self, level: Level, place: Place, start: Integer) -> Place:
+    def tile_at(self, level: For, place: Place, start: Integer) -> Place:
         end = self.emit.add(start, level.step)
         if self.extents[level.loop] % level.step:
             end = self.emit.minimum(end, self.extents[level.loop])
         return place.inside(self.emit, level, start, end)
 
-    def _tile_loop(self, level: Level, place: Place, carried: list[Value], inner: Inner) -> list[Value]:
+    def _tile_loop(self, level: For, place: Place, carried: list[Value], inner: Inner) -> list[Value]:
         def body(start: Integer, carried: list[Value]) -> list[Value]:
             return inner(self.tile_at(level, place, start), carried)
 
         start, end = place.starts[level.loop], place.ends[level.loop]
         return self.emit.loop(start, end, level.step, carried, body, self.keep_as_written)
 
-    def _inner_loop(self, level: Level, place: Place, carried: list[Value], inner: Inner) -> list[Value]:
+    def _inner_loop(self, level: For, place: Place, carried: list[Value], inner: Inner) -> list[Value]:
         """Whole register tiles in a loop, then the remainder in a copy of the body made for its size."""
         emit, extent = self.emit, self.extents[level.loop]
         start, end = place.starts[level.loop], place.ends[level.loop]

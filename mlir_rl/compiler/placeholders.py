@@ -16,10 +16,12 @@ from mlir_rl.ir.expr import Tensor, accesses_in, postorder
 from mlir_rl.ir.generic import outer_values
 from mlir_rl.schedule.nest import Nest
 from mlir_rl.schedule.state import State
+from mlir_rl.schedule.tree import LoopTree, loop_trees
 
 
 @dataclass(frozen=True)
 class Group:
+    tree: LoopTree
     nests: list[Nest]
     """A scheduled nest, then those computed inside it, producers first."""
     operands: list[Tensor]
@@ -32,7 +34,7 @@ def insert_placeholders(function: ir.Operation, state: State) -> dict[str, Group
     ops = tagged_ops(function)
     operations = state.program.operations
     values: dict[Tensor, ir.Value] = {}
-    members = _members(state)
+    members, trees = _members(state), loop_trees(state)
     for tag, op in ops.items() if members else ():
         values.update(zip(operations[tag].operands, outer_values(op), strict=True))
     groups = {}
@@ -44,7 +46,7 @@ def insert_placeholders(function: ir.Operation, state: State) -> dict[str, Group
         made = {output.tensor for nest in nests for output in nest.compute.outputs}
         read = dict.fromkeys(tensor for nest in nests for tensor in nest.compute.read_tensors)
         inputs = [tensor for tensor in read if tensor not in made and tensor not in in_place]
-        groups[tag] = Group(nests, inputs + outputs, {k: v for k, v in in_place.items() if k != v})
+        groups[tag] = Group(trees[tag], nests, inputs + outputs, {k: v for k, v in in_place.items() if k != v})
 
         top_level = op.parent.operation == function
         with ir.InsertionPoint(op):
@@ -69,18 +71,15 @@ def insert_placeholders(function: ir.Operation, state: State) -> dict[str, Group
 def _members(state: State) -> dict[str, list[Nest]]:
     """The group of each scheduled op, in program order."""
     inside = defaultdict(list)
-    for nest in state.nests.values():
+    for nest in state.producers_first([nest for nest in state.nests.values() if nest.site]):
         host = nest
         while host.site:
             host = state.nests[host.site.host]
-        if nest.site:
-            inside[host.tag].append(nest)
-    position = {tag: number for number, tag in enumerate(state.program.operations)}
+        inside[host.tag].append(nest)
     groups = {}
     for tag, operation in state.program.operations.items():
         host_nest = state.nests.get(tag)
         if host_nest and not host_nest.site and not (host_nest.untouched and host_nest.compute is operation.compute):
-            inside[tag].sort(key=lambda nest: (position[nest.tag.partition(".")[0]], -nest.tag.count(".")))
             groups[tag] = [host_nest, *inside[tag]]
     return groups
 

@@ -8,8 +8,9 @@ from mlir import ir
 from mlir_rl.ir.bindings import ANY_OP, TAG, fresh_context
 from mlir_rl.ir.operation import Operation
 from mlir_rl.schedule.actions.fuse import Fuse
-from mlir_rl.schedule.nest import Level, Nest
+from mlir_rl.schedule.nest import Nest
 from mlir_rl.schedule.schedule import Plan
+from mlir_rl.schedule.tree import For, loop_tree
 
 _UPSTREAM = ("tile", "parallelize", "interchange", "unroll", "vectorize")
 
@@ -59,7 +60,7 @@ def _nest_obstacle(nest: Nest, operation: Operation) -> str | None:
         permuted = (len({index.loop for index in each.indices} - {None}) == len(each.indices) for each in accesses)
         if not all(permuted) or nest.compute.combiners is None:
             return "upstream vectorizes only plain indices and associative reductions"
-    kinds = [nest.is_reduction(level.loop) for level in nest.levels()]
+    kinds = [level.reduction for level in loop_tree(nest).loops]
     if nest.fused and (kinds != sorted(kinds) or not nest.compute.updates or operation.producers != nest.fused[:1]):
         return "upstream can fuse only the fill of a reduction with no other producer, and only outside its loops"
     return None
@@ -71,7 +72,7 @@ def _lines(nest: Nest, names: Iterator[str]) -> Iterator[str]:
     for levels, kind in _tilings(nest):
         steps = {level.loop: level.step for level in levels}
         sizes = [steps.get(loop, 0) for loop in range(len(nest.tile))]
-        if nest.fused and not nest.is_reduction(levels[0].loop):
+        if nest.fused and not levels[0].reduction:
             call = f"fuse {op} tile_sizes {sizes}{' {use_forall}' * (kind == 'forall')}"
         else:
             call = f"tile_using_{kind} {op} tile_sizes {sizes}"
@@ -81,7 +82,8 @@ def _lines(nest: Nest, names: Iterator[str]) -> Iterator[str]:
         yield f"transform.structured.vectorize {op} vector_sizes {list(nest.registers)} : {ANY_OP}"
 
 
-def _tilings(nest: Nest) -> list[tuple[list[Level], str]]:
+def _tilings(nest: Nest) -> list[tuple[list[For], str]]:
     """The parallel band as one `forall`, then each other level as one `for`."""
-    shared = [level for level in nest.levels() if level.band == 0 and nest.bands[0].parallel]
-    return [(shared, "forall")] * bool(shared) + [([level], "for") for level in nest.levels() if level not in shared]
+    levels = loop_tree(nest).loops
+    shared = [level for level in levels if level.parallel]
+    return [(shared, "forall")] * bool(shared) + [([level], "for") for level in levels if not level.parallel]

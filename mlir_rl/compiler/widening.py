@@ -34,7 +34,7 @@ def widen_group(group: Sequence[Nest]) -> tuple[dict[str, Compute], dict[Tensor,
     computes, chunks = {}, {}
     terms = {nest.tag: math.prod(loop.extent for loop in nest.compute.loops if loop.reduction) for nest in group}
     for nest in group:
-        whole = nest.tag.removesuffix(".partial")
+        whole = nest.source if nest.helper == "partial" else nest.tag
         count = terms[whole] * terms.get(f"{whole}.partial", 1)
         compute = computes[nest.tag] = _widened(nest.compute, count)
         if whole != nest.tag:

@@ -136,11 +136,11 @@ def operand_rows(state: State, machine: Machine, height: int) -> Floats:
 def op_vector(state: State, machine: Machine) -> Floats:
     nest = state.nest
     compute = nest.compute
-    operation = state.program.operations[nest.tag.partition(".")[0]]
+    operation = state.program.operations[nest.source]
     touched = sum(touch.footprint(nest.tile) for touch in touches(compute))
     values = (
         *_kind_of(operation),
-        "." in nest.tag,
+        bool(nest.helper),
         bool(compute.updates),
         compute.combiners is None,
         compute.results != compute.carried,

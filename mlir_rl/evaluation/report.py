@@ -15,6 +15,7 @@ from mlir_rl.evaluation.standing import CAP
 from mlir_rl.evaluation.tables import Run
 from mlir_rl.files import write_text
 from mlir_rl.ir.program import Program
+from mlir_rl.machine import Target, host
 from mlir_rl.schedule.render import render_all
 from mlir_rl.schedule.schedule import Plan, Schedule
 from mlir_rl.units import between, duration
@@ -66,5 +67,5 @@ def _with_capped_means(run: Run) -> Run:
 
 def _details(row: Row, run: Run) -> _Details:
     plan = Plan.of(Program.from_text(row.program, name=f"{run.name}: {row.name}"), Schedule.parse(row.schedule))
-    diff = op_count_diff(plan, run.evaluation.threads) if row.status == "ok" else ()
+    diff = op_count_diff(plan, Target(host(), run.evaluation.threads)) if row.status == "ok" else ()
     return _Details(row, render_all(plan.state), diff)

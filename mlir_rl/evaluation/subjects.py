@@ -39,7 +39,7 @@ class Trial(NamedTuple):
         return self.meter.machine_for(self.benchmark.program)
 
     def search(self, guide: Guide | None) -> Search:
-        space = Space(self.benchmark.program, self.menu, self.seed, guide, self.machine)
+        space = Space(self.benchmark.program, self.menu, self.seed, self.machine, guide)
         return Search(space, self.meter, Budget(measurements=self.measurements), lambda: None)
 
 

@@ -14,6 +14,7 @@ from mlir_rl.errors import KernelError, ProgramError
 from mlir_rl.ir.expr import Apply, Constant
 from mlir_rl.ir.program import Program
 from mlir_rl.ir.signature import Buffer
+from mlir_rl.machine import Target, host
 from mlir_rl.measure.checking import roughly
 from mlir_rl.reference.frame import UndecidedError
 from mlir_rl.reference.interpreter import Answer, Interpreter
@@ -117,7 +118,7 @@ def _is_costly(program: Program, runs: int) -> bool:
 
 
 def _root_answers(program: Program) -> _Answers:
-    executable, buffers = Executable(State.start(program), 1), program.signature.results
+    executable, buffers = Executable(State.start(program), Target(host())), program.signature.results
 
     def answer(inputs: list[Array]) -> Answer:
         results = [aligned_empty(buffer.shape, buffer.dtype) for buffer in buffers]

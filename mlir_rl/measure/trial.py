@@ -12,7 +12,7 @@ from mlir_rl.errors import CompileError, KernelError
 from mlir_rl.ir.program import Program
 from mlir_rl.ir.screening import Generated
 from mlir_rl.limits import Limits
-from mlir_rl.machine import usable_cores
+from mlir_rl.machine import Target, usable_cores
 from mlir_rl.measure import checking
 from mlir_rl.measure.inputs import Reference, UncheckableError, draw_inputs, find_reference
 from mlir_rl.measure.job import Job, Measurement, Status, memory_refusal
@@ -101,7 +101,7 @@ class Trials:
     def _root(self, job: Job) -> Measurement:
         with leased(self._cores, 1):
             bench = self._bench(job)
-            executable = self._compile(Plan.of(bench.program), 1)
+            executable = self._compile(Plan.of(bench.program), Target(job.machine))
             run, first = self._checked(job, bench, executable, self._root_seconds(bench.program))
             effort = CAREFUL if job.careful else ROOT
             return bench.passed(fastest(run, first, effort, self._limits.patience_seconds))
@@ -110,8 +110,8 @@ class Trials:
         # Compiling holds a core too, or it would disturb another worker's timing.
         with leased(self._cores, 1):
             bench = self._bench(job)
-            executable = self._compile(Plan.of(bench.program, schedule), job.threads)
-            root = self._compile(Plan.of(bench.program), 1) if job.paired_seconds else None
+            executable = self._compile(Plan.of(bench.program, schedule), Target(job.machine, job.threads))
+            root = self._compile(Plan.of(bench.program), Target(job.machine)) if job.paired_seconds else None
             if not executable.parallel:
                 return self._check_and_time(job, bench, executable, root)
         with leased(self._cores, job.threads) as cores:
@@ -157,11 +157,11 @@ class Trials:
         seconds = self._limits.run_seconds + _SLOWEST_OVER_ROOT * root_ns / 1e9
         return min(seconds, job.give_up_seconds or seconds)
 
-    def _compile(self, plan: Plan, threads: int) -> Executable:
+    def _compile(self, plan: Plan, target: Target) -> Executable:
         program = plan.state.program
         self._check_memory(program, 0)
         with _alarm(self._limits.compile_seconds + len(program.operations)):
-            executable = Executable(plan.state, threads)
+            executable = Executable(plan.state, target)
         self._check_memory(program, executable.workspace_bytes)
         return executable
 

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from mlir_rl.ir.compute import Compute
 from mlir_rl.ir.expr import Access
+
+Helper = Literal["", "gather", "partial"]
+"""What a nest does for its source, if a transformation made it."""
 
 
 class Band(NamedTuple):
@@ -41,20 +44,6 @@ class Site(NamedTuple):
     binding: tuple[Binding, ...] = ()
 
 
-class Level(NamedTuple):
-    """One `for` of the generated code. It covers `span` iterations of `loop`, `step` at a time."""
-
-    loop: int
-    span: int
-    step: int
-    band: int | None
-    """None for the inner loops, which step from one register tile to the next."""
-
-    @property
-    def trips(self) -> int:
-        return -(-self.span // self.step)
-
-
 @dataclass(frozen=True, eq=False)
 class Nest:
     """Bands of tile loops, then inner loops in `order`, then a register tile.
@@ -63,7 +52,9 @@ class Nest:
     remainder, at its very end, and code generation can give that remainder a static size.
     """
 
-    tag: str
+    source: str
+    """The tag of the program's op that it comes from."""
+    helper: Helper
     compute: Compute
     tile: tuple[int, ...]
     """What is left of each loop inside the bands."""
@@ -83,9 +74,13 @@ class Nest:
     """The order before the first interchange among that many bands."""
 
     @classmethod
-    def of(cls, tag: str, compute: Compute) -> Nest:
-        count = len(compute.loops)
-        return cls(tag, compute, compute.extents, tuple(range(count)), (1,) * count, outer_tile=compute.extents)
+    def of(cls, source: str, compute: Compute, helper: Helper = "") -> Nest:
+        count, extents = len(compute.loops), compute.extents
+        return cls(source, helper, compute, extents, tuple(range(count)), (1,) * count, outer_tile=extents)
+
+    @property
+    def tag(self) -> str:
+        return f"{self.source}.{self.helper}" if self.helper else self.source
 
     def confined_to(self, site: Site, host: Nest) -> Nest:
         sizes = host.tile_at(site.level)
@@ -97,7 +92,8 @@ class Nest:
         """This untouched nest with another computation, whose bound loops have not changed."""
         bound = self.bound_loops
         tile = tuple(self.tile[loop] if loop in bound else extent for loop, extent in enumerate(compute.extents))
-        return replace(Nest.of(self.tag, compute), site=self.site, fused=self.fused, tile=tile, outer_tile=tile)
+        fresh = Nest.of(self.source, compute, self.helper)
+        return replace(fresh, site=self.site, fused=self.fused, tile=tile, outer_tile=tile)
 
     @property
     def untouched(self) -> bool:
@@ -132,15 +128,3 @@ class Nest:
     def tile_at(self, level: int) -> tuple[int, ...]:
         steps = dict(step for band in self.bands[:level] for step in band.steps)
         return tuple(steps.get(loop, size) for loop, size in enumerate(self.outer_tile))
-
-    def levels(self) -> list[Level]:
-        """Every `for`, outermost first. Reductions go innermost where accumulators have to stay in registers."""
-        spans = list(self.outer_tile)
-        levels = []
-        for number, band in enumerate(self.bands):
-            for loop, step in band.steps:
-                levels.append(Level(loop, spans[loop], step, number))
-                spans[loop] = step
-        sink = self.vector_loop is not None or self.unrolled or not self.compute.can_spill
-        order = sorted(self.order, key=self.is_reduction) if sink else self.order
-        return levels + [Level(loop, spans[loop], self.registers[loop], None) for loop in order if spans[loop] > 1]

@@ -90,6 +90,13 @@ class State:
         pending = (*self.pending[:-1], helper.tag, nest.tag)
         return replace(self.rewired([nest, helper]), pending=pending, producers=producers)
 
+    def producers_first(self, nests: list[Nest]) -> list[Nest]:
+        """In the program's order, with a helper before its source."""
+        if len(nests) < 2:
+            return nests
+        position = {tag: number for number, tag in enumerate(self.program.operations)}
+        return sorted(nests, key=lambda nest: (position[nest.source], not nest.helper))
+
     def readers_of(self, nest: Nest) -> frozenset[str] | None:
         """The nests that read the results of `nest`; None if something else uses them too."""
         tensors = [output.tensor for output in nest.compute.outputs]
@@ -102,6 +109,6 @@ class State:
         tag = self.producers.get(tensor)
         if tag is None or tag not in self.nests:
             return None
-        own, other = (self.program.operations[name.partition(".")[0]] for name in (self.nest.tag, tag))
+        own, other = (self.program.operations[each.source] for each in (self.nest, self.nests[tag]))
         same_place = own is other or (own.on_tensors and own.block == other.block)
         return self.nests[tag] if same_place else None

@@ -6,9 +6,10 @@ from contextlib import suppress
 from random import Random
 from typing import Protocol
 
+from mlir_rl.cost.estimate import estimated_cycles
 from mlir_rl.errors import ScheduleError
 from mlir_rl.ir.program import Program
-from mlir_rl.machine import Machine, host
+from mlir_rl.machine import Machine, Target
 from mlir_rl.schedule.actions.fuse import Fuse
 from mlir_rl.schedule.actions.fuse_tile import FuseTile
 from mlir_rl.schedule.actions.stop import Stop
@@ -17,7 +18,6 @@ from mlir_rl.schedule.cursor import Cursor
 from mlir_rl.schedule.schedule import Plan, Step
 from mlir_rl.schedule.state import State
 from mlir_rl.schedule.transformation import WHOLE, Choice, Menu, Transformation
-from mlir_rl.search.estimate import estimated_cycles
 
 Action = type[Transformation]
 _Chooser = Callable[[Choice], int]
@@ -39,17 +39,15 @@ class Guide(Protocol):
 
 
 class Space:
-    def __init__(
-        self, program: Program, menu: Menu, seed: int, guide: Guide | None = None, machine: Machine | None = None
-    ) -> None:
-        self.menu, self.random, self._machine = menu, Random(seed), machine or host()
-        self.guide = guide and guide.on(self._machine)
+    def __init__(self, program: Program, menu: Menu, seed: int, machine: Machine, guide: Guide | None = None) -> None:
+        self.menu, self.random, self._target = menu, Random(seed), Target(machine, menu.threads)
+        self.guide = guide and guide.on(machine)
         self.root = Plan.of(program)
         self._openers = [action for action in menu.actions if action not in (Stop, Vectorize)]
 
     def estimate(self, plan: Plan) -> float:
         state, threads = plan.state, self.menu.threads
-        cycles = self.guide.cycles(state, threads) if self.guide else estimated_cycles(state, self._machine, threads)
+        cycles = self.guide.cycles(state, threads) if self.guide else estimated_cycles(state, self._target)
         return cycles * _STEP_PENALTY ** len(plan.schedule.steps)
 
     def uniform(self) -> Plan:
@@ -108,8 +106,8 @@ class Space:
         own = [number for number, (other, _) in enumerate(steps) if other == tag]
         if not own:
             visited = [*self.root.state.pending[::-1]]
-            later = set(visited[visited.index(base) + 1 :]) if (base := tag.partition(".")[0]) in visited else set()
-            own = [next((n for n, (other, _) in enumerate(steps) if other.partition(".")[0] in later), len(steps))]
+            later = set(visited[visited.index(source) + 1 :]) if (source := nests[tag].source) in visited else set()
+            own = [next((n for n, (other, _) in enumerate(steps) if nests[other].source in later), len(steps))]
         position = self.random.choice(own)
         try:
             plan = self._prefix(steps[:position], tag)

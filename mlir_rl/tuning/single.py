@@ -31,7 +31,7 @@ class Setting:
     guide: Guide | None
 
     def space(self, program: Program) -> Space:
-        return Space(program, self.menu, self.seed, self.guide, self.meter.machine_for(program))
+        return Space(program, self.menu, self.seed, self.meter.machine_for(program), self.guide)
 
 
 def tune_whole(program: Program, setting: Setting, budget: Budget, report: Report) -> Outcome:

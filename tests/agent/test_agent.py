@@ -7,11 +7,11 @@ import mlir_rl
 from mlir_rl import MlirRLError, Schedule
 from mlir_rl.agent import checkpoint
 from mlir_rl.agent.agent import Agent, load_agent
-from mlir_rl.agent.cost_model import CostModel, Timings
+from mlir_rl.agent.cost_model import CostNetwork, Timings
 from mlir_rl.agent.imitation import imitation_loss, lesson_from, retrace
 from mlir_rl.benchmarks import operators
 from mlir_rl.env.actions import make_menu
-from mlir_rl.machine import host
+from mlir_rl.machine import Target, host
 from mlir_rl.schedule.cursor import Cursor
 from mlir_rl.schedule.schedule import Plan
 from tests.support import FORMATS, HAZARDS, POLICY, arguments_for, assert_close, hazard, menu, random_plan
@@ -83,15 +83,15 @@ def test_imitation_teaches_the_fastest_schedule():
 
 def test_the_cost_model_learns_times_that_the_rough_estimate_misses():
     torch.manual_seed(0)
-    model, random = CostModel(), Random(0)
+    model, random = CostNetwork(), Random(0)
     states = [random_plan(MATMUL, seed).state for seed in range(12)]
-    timed = [(state, model.cycles(state, host(), 1) * random.uniform(1, 3)) for state in states]
+    timed = [(state, model.model.cycles(state, Target(host())) * random.uniform(1, 3)) for state in states]
 
     def spread():
-        ratios = [model.cycles(state, host(), 1) / time for state, time in timed]
+        ratios = [model.model.cycles(state, Target(host())) / time for state, time in timed]
         return max(ratios) / min(ratios)
 
     assert spread() > 1.8
-    timings = Timings.of(timed, host(), 1)
+    timings = Timings.of(timed, Target(host()))
     fit(model, lambda: model.loss([timings]), 300)
     assert spread() < 1.3

@@ -3,9 +3,9 @@ import pytest
 
 import mlir_rl
 from mlir_rl import Program
-from mlir_rl.compiler.nests import Target
 from mlir_rl.compiler.pipeline import apply_schedule
 from mlir_rl.ir.bindings import fresh_context, run_passes
+from mlir_rl.machine import Target, host
 from mlir_rl.schedule.schedule import Plan
 from tests.support import arguments_for, assert_close, random_plan
 
@@ -79,6 +79,6 @@ def test_values_that_share_an_ancestor_stay_apart(name):
 
 def test_results_that_share_a_fill_are_computed_in_their_own_buffers():
     with fresh_context():
-        scheduled = apply_schedule(Plan.of(program_of(SECOND, "%a, %b")).state, Target(32, 1))
+        scheduled = apply_schedule(Plan.of(program_of(SECOND, "%a, %b")).state, Target(host()))
         run_passes(scheduled.kernel, "cse,canonicalize")
         assert "memref.copy" not in str(scheduled.kernel)

@@ -17,7 +17,7 @@ from mlir_rl import Program, Schedule
 from mlir_rl.benchmarks import operators
 from mlir_rl.compiler.export import export
 from mlir_rl.compiler.openmp import openmp_library
-from mlir_rl.machine import host
+from mlir_rl.machine import Target, host
 from mlir_rl.schedule.schedule import Plan
 from tests.support import HAZARDS, arguments_for, assert_close, hazard
 
@@ -49,7 +49,7 @@ int main(void) {
 
 
 def exported(program, schedule, folder, threads=1):
-    return export(Plan.of(program, Schedule.parse(schedule)), threads, folder)
+    return export(Plan.of(program, Schedule.parse(schedule)), Target(host(), threads), folder)
 
 
 def test_two_kernels_link_into_one_c_program(tmp_path):

@@ -4,8 +4,8 @@ import pytest
 import mlir_rl
 from mlir_rl import MlirRLError, Program
 from mlir_rl.compiler.executable import compiling
-from mlir_rl.compiler.nests import Target
 from mlir_rl.compiler.pipeline import apply_schedule, lower
+from mlir_rl.machine import Target, host
 from mlir_rl.schedule.schedule import Plan
 
 TABLE = np.arange(10, 20)
@@ -132,4 +132,4 @@ def test_dividing_by_zero_raises(op, schedule, threads):
 def test_only_indices_that_may_be_bad_are_checked(body, is_safe):
     program = mapped(f"{body}\n%y = tensor.extract %table[%k] : !v")
     with compiling("mine"):
-        assert bool(lower(apply_schedule(Plan.of(program).state, Target(32, 1))).causes) != is_safe
+        assert bool(lower(apply_schedule(Plan.of(program).state, Target(host()))).causes) != is_safe

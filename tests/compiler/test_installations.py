@@ -5,24 +5,26 @@ import platform
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import mlir_rl
-from mlir_rl.compiler import executable
 from mlir_rl.compiler.openmp import openmp_library
 from mlir_rl.ir.builder import Builder
+from mlir_rl.machine import host
 
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="it names x86 CPUs")
 
 SELECTS_IN_A_REDUCTION = """
 from mlir_rl import Program, Schedule
 from mlir_rl.compiler import executable, pipeline
-from mlir_rl.compiler.nests import Target
+from mlir_rl.machine import Machine, Target
 from mlir_rl.ir.builder import Builder
 from mlir_rl.schedule.schedule import Plan
 
+machine = Machine("other", 64, 32, (1 << 15, 1 << 20, 1 << 24), "x86-64-v4")
 for combiner in ("maximumf", "minimumf", "maxnumf", "addf"):
     build = Builder("f64")
     a, b, k, start = build.argument(3), build.argument(3), build.argument(), build.argument()
@@ -30,10 +32,9 @@ for combiner in ("maximumf", "minimumf", "maxnumf", "addf"):
     program = Program.from_text(build.text(build.generic("a,a,->", [a, b, k], start, body)))
     plan = Plan.of(program, Schedule.parse("operation_0: vectorize(d0=2)"))
     with executable.compiling("test"):
-        scheduled = pipeline.apply_schedule(plan.state, Target(64, 1))
+        scheduled = pipeline.apply_schedule(plan.state, Target(machine))
         pipeline.lower(scheduled)
-        executable.compile_for(scheduled.module, "skylake-avx512", ["+avx512f"])
-        print(bool(executable.load(scheduled.module, False).raw_lookup(pipeline.ENTRY)))
+        print(bool(executable.load(scheduled.module, machine, False).raw_lookup(pipeline.ENTRY)))
 """
 ON_TWO_THREADS = """
 import ctypes, os, sys
@@ -69,13 +70,7 @@ def test_lanes_of_selects_are_combined_for_avx512():
 
 @on_x86
 def test_f16_needs_no_instruction_of_the_cpu(monkeypatch):
-    load = executable.load
-
-    def load_without_f16c(module, parallel):
-        executable.compile_for(module, "x86-64-v2", ["-f16c"])
-        return load(module, parallel)
-
-    monkeypatch.setattr(executable, "load", load_without_f16c)
+    monkeypatch.setattr("mlir_rl.compiler.kernel.host", lambda: replace(host(), isa="x86-64-v2"))
     a = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
     b, build = np.random.default_rng(0).permutation(a), Builder("f16")
     text = build.text(build.map([build.argument(len(a)), build.argument(len(a))], "arith.mulf %a, %b"))

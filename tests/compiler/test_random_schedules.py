@@ -103,6 +103,6 @@ def test_operators(name):
 @pytest.mark.parametrize("name", ["matmul_f64", "conv_nchw", "pooling"])
 def test_every_vector_width(name, vector_bytes, monkeypatch):
     machine = Machine("other", vector_bytes, 16, (1 << 15, 1 << 20, 1 << 24))
-    monkeypatch.setattr("mlir_rl.compiler.executable.host", lambda: machine)
+    monkeypatch.setattr("mlir_rl.compiler.kernel.host", lambda: machine)
     text, answer = PROGRAMS[name]
     check(Program.from_text(text), answer, range(100, 106))

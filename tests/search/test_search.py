@@ -2,6 +2,7 @@ import pytest
 
 from mlir_rl import Program, Schedule
 from mlir_rl.benchmarks import operators
+from mlir_rl.machine import host
 from mlir_rl.measure.job import Measurement
 from mlir_rl.measure.meter import Meter
 from mlir_rl.schedule.schedule import Plan
@@ -23,7 +24,7 @@ class Counting(FakeMeasurer):
 
 def searched(program, method, budget):
     with Meter(make_measurer=Counting) as meter:
-        search = Search(Space(program, menu(), seed=0), meter, budget, lambda: None)
+        search = Search(Space(program, menu(), seed=0, machine=host()), meter, budget, lambda: None)
         search.run(METHODS[method])
     return search
 
@@ -43,7 +44,7 @@ def test_a_search_ends_when_a_program_has_no_more_schedules(method):
 @pytest.mark.parametrize("name", HAZARDS)
 def test_changed_schedules_are_legal_and_finished(name):
     program = hazard(name)
-    space = Space(program, menu(threads=2), seed=1)
+    space = Space(program, menu(threads=2), seed=1, machine=host())
     plan = space.fused()
     for step in range(60):
         plan = space.mutated(plan) if step % 4 else space.crossed(plan, space.uniform())
@@ -53,7 +54,7 @@ def test_changed_schedules_are_legal_and_finished(name):
 
 
 def test_the_estimate_prefers_register_tiles_to_single_vectors_to_the_root():
-    space = Space(Program.from_text(MATMUL.code), menu(), seed=0)
+    space = Space(Program.from_text(MATMUL.code), menu(), seed=0, machine=host())
     texts = ["operation_1: vectorize(d1=16, d0=6)", "operation_1: vectorize(d1=4)", ""]
     estimates = [space.estimate(Plan.of(MATMUL, Schedule.parse(text))) for text in texts]
     assert estimates == sorted(set(estimates))

@@ -127,7 +127,7 @@ def _with_epilogue(consumer: Compute, producer: Compute) -> Compute:
 
 def _as_epilogue(state: State, producer: Nest) -> Nest:
     nest = state.nest
-    fused = Nest.of(nest.tag, _with_epilogue(nest.compute, producer.compute))
+    fused = Nest.of(nest.source, _with_epilogue(nest.compute, producer.compute), nest.helper)
     if nest.site is None:
         return fused
     loops = _loop_map(nest.compute, producer.compute) or {}

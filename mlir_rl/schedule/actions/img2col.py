@@ -37,7 +37,7 @@ class Img2col(Transformation):
     def apply(self, state: State) -> State:
         nest = state.nest
         product, gather = _rewritten(nest.tag, nest.compute)
-        helper = Nest.of(f"{nest.tag}.gather", gather).confined_to(Site(nest.tag, 0), nest)
+        helper = Nest.of(nest.source, gather, "gather").confined_to(Site(nest.tag, 0), nest)
         return state.with_helper(nest.computing(product), helper)
 
 

@@ -76,7 +76,7 @@ class Split(Transformation):
         require(None if nest.is_reduction(self.loop) else f"d{self.loop} is no reduction")
         require(_size_refusal(nest.compute, self.loop, self.size))
         total, partial = _rewritten(nest.tag, nest.compute, self.loop, self.size)
-        helper = Nest.of(f"{nest.tag}.partial", partial).confined_to(Site(nest.tag, 0), nest)
+        helper = Nest.of(nest.source, partial, "partial").confined_to(Site(nest.tag, 0), nest)
         return state.with_helper(nest.computing(total), helper)
 
 

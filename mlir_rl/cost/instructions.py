@@ -1,13 +1,13 @@
-"""A rough count of the cycles that a nest's instructions take, on a core with two vector units and two load ports."""
+"""A rough count of the cycles that a tree's instructions take, on a core with two vector units and two load ports."""
 
 import math
 from functools import lru_cache
 
+from mlir_rl.cost.traffic import footprint
 from mlir_rl.ir.compute import Compute
 from mlir_rl.ir.expr import Access, Apply, Carried, Expr, Position, element_bytes, postorder
 from mlir_rl.machine import Machine
-from mlir_rl.schedule.nest import Nest
-from mlir_rl.search.traffic import footprint
+from mlir_rl.schedule.tree import Copy, LoopTree
 
 _LATENCY = 4
 _ISSUE_WIDTH = 4
@@ -30,17 +30,17 @@ _OTHER_MATH_SLOTS = 36
 _LIBM_SLOTS = 50
 
 
-def instruction_cycles(nest: Nest, machine: Machine) -> float:
-    """Over all runs of the nest, on one thread."""
-    tile = _Tile(nest, machine)
-    compute, levels = nest.compute, nest.levels()
-    reduced = [loop for loop in range(len(nest.tile)) if nest.is_reduction(loop)]
-    across_lanes = nest.vector_loop in reduced
+def instruction_cycles(tree: LoopTree, machine: Machine) -> float:
+    """Over all runs of the tree, on one thread."""
+    tile = _Tile(tree, machine)
+    compute, levels, kernel = tree.compute, tree.loops, tree.kernel
+    reduced = [number for number, loop in enumerate(compute.loops) if loop.reduction]
+    across_lanes = kernel.vector_loop in reduced
     cells = math.prod(tile.vectors)
     outputs = math.prod(size for loop, size in enumerate(tile.vectors) if loop not in reduced)
-    accumulators = outputs * (tile.vectors[nest.vector_loop or 0] if across_lanes else 1)
+    accumulators = outputs * (tile.vectors[kernel.vector_loop or 0] if across_lanes else 1)
 
-    slots = cells * _slots(compute.updates or compute.results, nest.vector_loop)
+    slots = cells * _slots(compute.updates or compute.results, kernel.vector_loop)
     loads = [tile.load(access) for access in compute.inputs]
     load_cycles, load_count = sum(cycles for cycles, _ in loads), sum(count for _, count in loads)
     shuffles = sum(cycles for cycles, count in loads if cycles > count)
@@ -51,51 +51,46 @@ def instruction_cycles(nest: Nest, machine: Machine) -> float:
         operands = min([4, *(count for _, count in loads)]) + 1
         spilled = max(0.0, tile.widest * len(compute.starts) + operands - machine.vector_registers)
         step = max(step, _LATENCY * cells / accumulators) + 1.5 * spilled * cells / accumulators
-        inner = 1.0
-        for level in reversed(levels):
-            if level.band is not None or level.loop not in reduced:
-                break
-            inner *= level.trips
-        visits = steps / inner
+        visits = steps / math.prod(level.trips for level in levels if level.accumulating)
         results = steps / math.prod(tile.counts[loop] for loop in reduced)
         resumed = visits - results * all(not isinstance(start, Access) for start in compute.starts)
         folding = 8 * outputs + accumulators if across_lanes else 0
-        epilogue = outputs * _slots(compute.results, None if across_lanes else nest.vector_loop) / 2
+        epilogue = outputs * _slots(compute.results, None if across_lanes else kernel.vector_loop) / 2
         cycles = steps * step + visits * (stores + folding + 2) + resumed * stores + results * epilogue
     else:
         cycles = steps * (max(step, stores) + 0.2 * stores)
 
-    copies = 2 ** sum(extent % size > 0 for extent, size in zip(compute.extents, nest.registers, strict=True))
+    copies = 2 ** sum(extent % size > 0 for extent, size in zip(compute.extents, kernel.sizes, strict=True))
     cycles *= 1 + (slots + stores) * (1 + copies) / 2 / _DECODED_OPS
     entries = float(steps)
     for level in reversed(levels):
         entries /= level.trips
         cycles += _LOOP_ENTRY * entries * (level.trips > 1)
-    return cycles / _automatic_speedup(nest, tile.lanes) + sum(map(tile.packing, range(len(nest.packings))))
+    return cycles / _automatic_speedup(tree, tile.lanes) + sum(map(tile.copy, tree.copies.values()))
 
 
 class _Tile:
     """The average register tile, remainders included."""
 
-    def __init__(self, nest: Nest, machine: Machine) -> None:
-        self._nest = nest
-        self.lanes = lanes = machine.vector_bytes // nest.compute.widest_bytes
-        self.counts = [-(-extent // size) for extent, size in zip(nest.compute.extents, nest.registers, strict=True)]
+    def __init__(self, tree: LoopTree, machine: Machine) -> None:
+        self._tree, kernel = tree, tree.kernel
+        self.lanes = lanes = machine.vector_bytes // tree.compute.widest_bytes
+        self.counts = [-(-extent // size) for extent, size in zip(tree.compute.extents, kernel.sizes, strict=True)]
         self.vectors: list[float] = []
         self.widest = 1
-        for loop, (extent, size) in enumerate(zip(nest.compute.extents, nest.registers, strict=True)):
-            unit = lanes if loop == nest.vector_loop else 1
+        for loop, (extent, size) in enumerate(zip(tree.compute.extents, kernel.sizes, strict=True)):
+            unit = lanes if loop == kernel.vector_loop else 1
             whole = -(-size // unit)
             self.vectors.append((extent // size * whole - -(extent % size) // unit) / self.counts[loop])
-            self.widest *= whole if loop == nest.vector_loop or not nest.is_reduction(loop) else 1
+            self.widest *= whole if loop == kernel.vector_loop or not tree.compute.loops[loop].reduction else 1
 
     def load(self, access: Access) -> tuple[float, float]:
         """Cycles and instructions for one tile. Overlapping windows share their loads."""
-        nest = self._nest
+        kernel = self._tree.kernel
         count = math.prod([self.vectors[loop] for loop in access.loops])
-        packed = any(packing.access == access for packing in nest.packings)
-        if nest.unrolled and not packed:
-            spelled = [1 if loop == nest.vector_loop else size for loop, size in enumerate(nest.registers)]
+        packed = access in self._tree.copies
+        if max(kernel.sizes, default=1) > 1 and not packed:
+            spelled = [1 if loop == kernel.vector_loop else size for loop, size in enumerate(kernel.sizes)]
             distinct = footprint(access, spelled, joins_within=0)
             most = math.prod([spelled[loop] for loop in access.loops])
             count *= min(1, distinct.runs * distinct.run / element_bytes(access.type) / most)
@@ -103,36 +98,36 @@ class _Tile:
 
     def move(self, access: Access, aligned: float) -> float:
         """Cycles to load or store one vector, given those for an aligned one."""
-        nest, loop = self._nest, self._nest.vector_loop
+        kernel, loop = self._tree.kernel, self._tree.kernel.vector_loop
         if loop is None or loop not in access.loops:
             return aligned
-        strides, lanes = access.flat.strides, min(self.lanes, nest.registers[loop])
+        strides, lanes = access.flat.strides, min(self.lanes, kernel.sizes[loop])
         stride = 0 if loop in access.flat.digit_loops else strides[loop]
         if stride == 1:
-            starts = [nest.registers[loop], *(each for other, each in strides.items() if other != loop)]
+            starts = [kernel.sizes[loop], *(each for other, each in strides.items() if other != loop)]
             return aligned * (2 if any(start % self.lanes for start in starts) else 1)
         if 1 < stride <= 4 and aligned < 1:
             return 1.0 * stride
-        across = max((nest.registers[other] for other, each in strides.items() if each == 1), default=1)
+        across = max((kernel.sizes[other] for other, each in strides.items() if each == 1), default=1)
         if across >= 3 and not access.flat.digits:
             return _TRANSPOSE + lanes / min(across, self.lanes)
         return 4 + 2.0 * lanes
 
-    def packing(self, number: int) -> float:
-        nest = self._nest
-        access, level, once = nest.packings[number]
+    def copy(self, copy: Copy) -> float:
+        access, tile, once = copy
         if once:
             return 0.0
-        loop, extents, tile = nest.vector_loop, nest.compute.extents, nest.tile_at(level)
+        kernel, extents = self._tree.kernel, self._tree.compute.extents
+        loop = kernel.vector_loop
         copied = math.prod(
             extent if other in access.loops else -(-extent // tile[other]) for other, extent in enumerate(extents)
         )
         if loop is None or loop not in access.loops:
             loop = access.unit_stride_loop
-            spelled = [other for other in access.loops if nest.registers[other] > 1]
+            spelled = [other for other in access.loops if kernel.sizes[other] > 1]
             if loop is None or (spelled and loop not in spelled):
                 return copied * 0.4
-        lanes = min(self.lanes, tile[loop] if nest.registers[loop] == 1 else nest.registers[loop])
+        lanes = min(self.lanes, tile[loop] if kernel.sizes[loop] == 1 else kernel.sizes[loop])
         stride = 0 if loop in access.flat.digit_loops else access.flat.strides[loop]
         if 0 < stride <= 4:
             return copied / lanes * (1.0 + stride)
@@ -165,11 +160,12 @@ def _slots(roots: tuple[Expr, ...], vector_loop: int | None) -> float:
     return total
 
 
-def _automatic_speedup(nest: Nest, lanes: int) -> float:
+def _automatic_speedup(tree: LoopTree, lanes: int) -> float:
     """LLVM vectorizes a simple innermost loop by itself."""
-    if nest.vector_loop is not None or not nest.open_loops or not _is_simple(nest.compute, nest.open_loops[-1]):
+    opened = [loop for loop in tree.kernel.order if tree.inner_tile[loop] > 1]
+    if tree.kernel.vector_loop is not None or not opened or not _is_simple(tree.compute, opened[-1]):
         return 1.0
-    return max(1.0, min(lanes / 4, nest.tile[nest.open_loops[-1]] / lanes))
+    return max(1.0, min(lanes / 4, tree.inner_tile[opened[-1]] / lanes))
 
 
 @lru_cache(maxsize=4096)

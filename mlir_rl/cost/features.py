@@ -1,31 +1,47 @@
-"""What the learned cost model sees of a nest: the rough estimate's own terms, and what that estimate leaves out."""
+"""What the learned cost model sees of a tree: the rough estimate's own terms, and what that estimate leaves out."""
 
 import math
 from functools import lru_cache
 
-from mlir_rl.ir.expr import element_bytes
-from mlir_rl.machine import Machine
-from mlir_rl.schedule.nest import Level, Nest
-from mlir_rl.search.estimate import Flow, NestCost, SameNest
+import numpy as np
+from numpy.typing import NDArray
 
+from mlir_rl.cost.estimate import Flow, TreeCost, tree_costs
+from mlir_rl.ir.expr import element_bytes
+from mlir_rl.machine import Machine, Target
+from mlir_rl.schedule.state import State
+from mlir_rl.schedule.tree import For, LoopTree
+
+TERMS = 4
+"""A row starts with the tree's cycles of arithmetic and of memory, its share of them, and its fixed cycles."""
 _ACCESSES = 3
 _ACCESS_COLUMNS = 16
 COLUMNS = 10 + 25 + _ACCESSES * _ACCESS_COLUMNS
 
 
-def describe(cost: NestCost, program_bytes: int, machine: Machine) -> list[float]:
-    nest, iterations = cost.same.nest, cost.same.nest.compute.iterations
+def rows_of(state: State, target: Target) -> NDArray[np.float32]:
+    """`TERMS` and then `COLUMNS`, for each op."""
+    size = state.program.signature.bytes
+    rows = [
+        [cost.core + 1, cost.memory + 1, cost.share, cost.fixed, *_describe(cost, size, target.machine)]
+        for cost in tree_costs(state, target)
+    ]
+    return np.array(rows, np.float32).reshape(-1, TERMS + COLUMNS)
+
+
+def _describe(cost: TreeCost, program_bytes: int, machine: Machine) -> list[float]:
+    tree, iterations = cost.tree, cost.tree.compute.iterations
     return [
         _log(cost.core / iterations),
         _log(cost.memory / iterations),
         _log(cost.core / (cost.memory + 1)),
         _log(cost.share),
         cost.fixed > 0,
-        nest.confined,
-        min(len(nest.fused), 3) / 3,
+        tree.confined,
+        min(len(tree.fused), 3) / 3,
         machine.vector_bytes / 64,
         *(_fit(program_bytes, capacity) for capacity in machine.caches[1:]),
-        *_of_nest(cost.same, cost.flows, machine),
+        *_of_tree(cost.tree, cost.flows, machine),
     ]
 
 
@@ -38,28 +54,27 @@ def _fit(size: float, capacity: int) -> float:
 
 
 @lru_cache(maxsize=4096)
-def _of_nest(same: SameNest, flows: tuple[Flow, ...], machine: Machine) -> list[float]:
-    nest = same.nest
-    compute, lane_loop = nest.compute, nest.vector_loop
+def _of_tree(tree: LoopTree, flows: tuple[Flow, ...], machine: Machine) -> list[float]:
+    compute, (sizes, lane_loop, _) = tree.compute, tree.kernel
     lanes = machine.vector_bytes // compute.widest_bytes
-    width = 1 if lane_loop is None else nest.registers[lane_loop]
-    spelled = [(loop, size) for loop, size in enumerate(nest.registers) if size > 1 and loop != lane_loop]
-    rows = math.prod(size for loop, size in spelled if not nest.is_reduction(loop))
+    width = 1 if lane_loop is None else sizes[lane_loop]
+    spelled = [(loop, size) for loop, size in enumerate(sizes) if size > 1 and loop != lane_loop]
+    rows = math.prod(size for loop, size in spelled if not compute.loops[loop].reduction)
     copies, vectors = math.prod(size for _, size in spelled), -(-width // lanes)
-    levels = [level for level in nest.levels() if level.trips > 1]
+    levels = [level for level in tree.loops if level.trips > 1]
     inner, second = ([None, None, *levels][-back] for back in (1, 2))
-    reduced = math.prod(level.trips for level in levels if level.band is None and nest.is_reduction(level.loop))
-    remainders = [loop for loop, size in enumerate(nest.registers) if compute.extents[loop] % size]
+    reduced = math.prod(level.trips for level in levels if level.band is None and level.reduction)
+    remainders = [loop for loop, size in enumerate(sizes) if compute.extents[loop] % size]
     row = [
         _log(compute.iterations) / 4,
-        _log(compute.iterations / math.prod(nest.outer_tile)) / 2,
+        _log(compute.iterations / math.prod(tree.tile)) / 2,
         _log(compute.hot_cost),
         bool(compute.updates),
         compute.results != compute.carried,
         compute.widest_bytes / 8,
         len(compute.inputs) / 4,
         lane_loop is None,
-        lane_loop is not None and nest.is_reduction(lane_loop),
+        lane_loop is not None and compute.loops[lane_loop].reduction,
         width / (vectors * lanes),
         _log(vectors),
         _log(rows),
@@ -69,31 +84,31 @@ def _of_nest(same: SameNest, flows: tuple[Flow, ...], machine: Machine) -> list[
         len(spelled) / 3,
         len(remainders) / 3,
         lane_loop in remainders,
-        len(nest.bands) / 3,
+        len({level.band for level in tree.loops} - {None}) / 3,
         len(levels) / 8,
         _log(reduced),
         _log(inner.trips if inner else 1),
         _log(second.trips if second else 1),
-        inner is not None and nest.is_reduction(inner.loop),
+        inner is not None and inner.reduction,
         inner is not None and inner.loop == lane_loop,
     ]
     # The first output, then an input that is loaded as vectors, then one that is broadcast.
     inputs = [flow for flow in flows if flow.access in compute.inputs]
     inputs.sort(key=lambda flow: (lane_loop not in flow.access.loops, -flow.moved.touched))
-    outer = next((level for level in reversed(levels) if not nest.is_reduction(level.loop)), None)
+    outer = next((level for level in reversed(levels) if not level.reduction), None)
     for flow in [flows[0], *inputs[:1], *inputs[1:][-1:]]:
-        row += _of_access(nest, flow, inner, outer, machine)
+        row += _of_access(tree, flow, inner, outer, machine)
     return row + [0.0] * _ACCESS_COLUMNS * (_ACCESSES - 1 - len(inputs))
 
 
-def _of_access(nest: Nest, flow: Flow, inner: Level | None, outer: Level | None, machine: Machine) -> list[float]:
-    access, moved, lane_loop = flow.access, flow.moved, nest.vector_loop
+def _of_access(tree: LoopTree, flow: Flow, inner: For | None, outer: For | None, machine: Machine) -> list[float]:
+    access, moved, (sizes, lane_loop, _) = flow.access, flow.moved, tree.kernel
     size = element_bytes(access.type)
     strides = {loop: abs(stride) * size for loop, stride in access.flat.strides.items()}
-    packing = next((packing for packing in nest.packings if packing.access == access), None)
-    tile = nest.tile_at(packing.level) if packing else nest.tile
+    packing = tree.copies.get(access)
+    tile = packing.tile if packing else tree.inner_tile
     steps = [strides.get(level.loop, 0) * level.step if level else 0 for level in (inner, outer)]
-    spelled = [strides.get(loop, 0) for loop, count in enumerate(nest.registers) if count > 1 and loop != lane_loop]
+    spelled = [strides.get(loop, 0) for loop, count in enumerate(sizes) if count > 1 and loop != lane_loop]
     return [
         1,
         lane_loop in access.loops,

@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from mlir_rl.ir.expr import Access, element_bytes
-from mlir_rl.schedule.nest import Nest
+from mlir_rl.schedule.tree import Copy, For, LoopTree
 
 _LINE = 64
 _PAGE = 4096
@@ -65,42 +65,40 @@ class Traffic(NamedTuple):
     """How many times slower than one long stream its reads from far memory are."""
 
 
-def traffic(nest: Nest, accesses: list[Access], caches: tuple[int, int, int]) -> list[Traffic]:
-    """Going outwards, what one iteration of a level touched is reused by the next as far as it fits a cache."""
-    tile = list(nest.registers)
-    packed_at = {packing.access: -1 if packing.once else packing.level for packing in nest.packings}
-    levels = nest.levels()
+def traffic(tree: LoopTree, accesses: list[Access], caches: tuple[int, int, int]) -> list[Traffic]:
+    """Going outwards, what one iteration of a loop touched is reused by the next as far as it fits a cache."""
+    tile = list(tree.kernel.sizes)
+    packed = [access in tree.copies for access in accesses]
+    is_input = [access in tree.compute.inputs for access in accesses]
 
-    def covered(access: Access, packed: bool) -> Footprint:
-        if packed:
+    def covered(number: int) -> Footprint:
+        access = accesses[number]
+        if packed[number]:
             return Footprint(math.prod([tile[loop] for loop in access.loops]) * element_bytes(access.type), 1, 0)
         return footprint(access, tile)
 
-    prints = [covered(access, access in packed_at) for access in accesses]
+    prints = [covered(number) for number in range(len(accesses))]
     past_l1, past_l2 = ([each.bytes for each in prints] for _ in range(2))
     streams = list(prints)
-    held = True  # the innermost reduction loops keep outputs in registers
-    for position in range(len(levels) - 1, -2, -1):
-        band = -1 if position < 0 else levels[position].band
+    for node in reversed(tree.nodes):
+        if isinstance(node, Copy) and not node.once:
+            # The copy reads the input once, in the order of its memory.
+            number = accesses.index(node.access)
+            packed[number] = False
+            copy, prints[number] = prints[number], covered(number)
+            streams[number] = prints[number]
+            past_l1[number] += prints[number].bytes
+            past_l2[number] += prints[number].bytes - copy.bytes * (1 - _missed(copy.bytes, caches[1]))
+        if not isinstance(node, For):
+            continue
+        total = sum([each.bytes for each in prints])
+        tile[node.loop], trips = node.span, node.span / node.step
         for number, access in enumerate(accesses):
-            if band is not None and packed_at.get(access, -2) > band:
-                # The copy reads the input once, in the order of its memory.
-                del packed_at[access]
-                copy, prints[number] = prints[number], footprint(access, tile)
-                streams[number] = prints[number]
-                past_l1[number] += prints[number].bytes
-                past_l2[number] += prints[number].bytes - copy.bytes * (1 - _missed(copy.bytes, caches[1]))
-        if position < 0:
-            break
-        level, total = levels[position], sum([each.bytes for each in prints])
-        tile[level.loop], trips = level.span, level.span / level.step
-        held = held and level.band is None and nest.is_reduction(level.loop)
-        for number, access in enumerate(accesses):
-            if held and access not in nest.compute.inputs:
+            if node.accumulating and not is_input[number]:
                 continue
             before = prints[number]
-            if level.loop in access.loops:
-                prints[number] = covered(access, access in packed_at)
+            if node.loop in access.loops:
+                prints[number] = covered(number)
                 if streams[number].runs <= _PREFETCHED_STREAMS:
                     streams[number] = prints[number]
             size, pressure = prints[number].bytes, max(total, before.crowding)

@@ -1,0 +1,1 @@
+"""Predicting how long a loop tree takes on a target, without compiling it."""
