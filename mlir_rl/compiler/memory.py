@@ -17,8 +17,10 @@ _STORED_AS = {
 }
 _LARGEST_SHUFFLED_STRIDE = 4
 _FEWEST_TRANSPOSED = 3
+_CACHE_LINE = 64
 _I32_LIMIT = 1 << 31
 _NO_DIGITS = Index()
+_READ_INTO_L1 = "<{rw = 0 : i32, hint = 3 : i32, cache = 1 : i32}>"
 
 
 def stored_type(element: str) -> str:
@@ -70,6 +72,12 @@ class View:
         if self.element in _STORED_AS:
             return self.emit.convert(_STORED_AS[self.element][2], value, self.element)
         return value
+
+    def prefetch(self, cells: Sequence[Cell]) -> None:
+        """Once for each cache line in which a cell starts. An address outside the buffer does no harm."""
+        size = element_bytes(self.element)
+        for cell in {cell_offset(self.strides, cell) * size // _CACHE_LINE: cell for cell in cells}.values():
+            self.emit.statement(f'"llvm.intr.prefetch"({self._address(cell)}) {_READ_INTO_L1} : (!llvm.ptr) -> ()')
 
     def store(self, values: Mapping[Cell, Value]) -> None:
         emit = self.emit

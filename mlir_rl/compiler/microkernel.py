@@ -10,7 +10,7 @@ from mlir_rl.compiler.memory import View
 from mlir_rl.compiler.place import LoopWriter, Place
 from mlir_rl.ir.compute import Compute, neutral
 from mlir_rl.ir.expr import Access, Expr
-from mlir_rl.schedule.tree import For, Microkernel
+from mlir_rl.schedule.tree import For, Microkernel, Prefetch
 
 Viewer = Callable[[Access, Place, RegisterTile], View | Value]
 
@@ -19,6 +19,7 @@ Viewer = Callable[[Access, Place, RegisterTile], View | Value]
 class MicrokernelWriter:
     emit: Emitter
     kernel: Microkernel
+    prefetches: Sequence[Prefetch]
     compute: Compute
     partials: tuple[Access, ...]
     loops: LoopWriter
@@ -41,6 +42,8 @@ class MicrokernelWriter:
             return emit.branch(first, lambda: evaluate(compute.starts), lambda: evaluate(self.partials))
 
         with emit.scope():
+            if not reduced:
+                self._prefetch(place)
             if self.kernel.vector_loop in reduced:
                 carried = self._reduce_across_lanes(reductions, place, cells, begin)
             else:
@@ -59,6 +62,13 @@ class MicrokernelWriter:
 
     def _tile(self, place: Place) -> RegisterTile:
         return RegisterTile(place.starts, place.sizes, self.kernel.vector_loop, self.lanes)
+
+    def _prefetch(self, place: Place) -> None:
+        for access, along, distance in self.prefetches:
+            later = place.ahead(self.emit, along, distance)
+            view = self.view(access, later, self._tile(later))
+            assert isinstance(view, View)
+            view.prefetch(view.tile.cells(sorted(access.loops)))
 
     def _body(self, place: Place) -> Body:
         tile = self._tile(place)
@@ -83,6 +93,7 @@ class MicrokernelWriter:
 
     def _reduce(self, levels: Sequence[For], place: Place, cells: list[Cell], starts: list[Value]) -> list[Value]:
         def update(place: Place, carried: list[Value]) -> list[Value]:
+            self._prefetch(place)
             body, accumulators = self._body(place), _split(carried, len(cells))
             for step in self._tile(place).cells([level.loop for level in levels]):
                 for number, cell in enumerate(cells):
@@ -103,6 +114,7 @@ class MicrokernelWriter:
         vectors = -(-size // width)
 
         def update(place: Place, carried: list[Value]) -> list[Value]:
+            self._prefetch(place)
             body, partials = self._body(place), _split(carried, len(cells) * vectors)
             for number, cell in enumerate(cells):
                 for step in self._tile(place).cells([level.loop for level in levels], cell, width):

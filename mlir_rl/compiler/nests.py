@@ -17,7 +17,7 @@ from mlir_rl.compiler.workspace import ALIGNMENT, aligned
 from mlir_rl.ir.expr import Access, Tensor, element_bytes, row_major_strides
 from mlir_rl.machine import Target
 from mlir_rl.schedule.nest import Nest
-from mlir_rl.schedule.tree import Copy, For, LoopTree, Node, Producer
+from mlir_rl.schedule.tree import Copy, For, LoopTree, Node, Prefetch, Producer
 
 _SCRATCH, _KEPT = "%scratch", "%kept"
 
@@ -135,9 +135,19 @@ class _TreeWriter:
             case For(accumulating=False) as level:
                 self.loops.write([level], place, [], lambda inside, _: self.write(nodes[1:], inside))
             case _:
-                parts = (self.tree.kernel, self.compute, self.partials, self.loops, self.lanes, self._view)
-                MicrokernelWriter(self.emit, *parts).write([node for node in nodes if isinstance(node, For)], place)
+                self._write_microkernel(nodes, place)
         return []
+
+    def _write_microkernel(self, nodes: Sequence[Node], place: Place) -> None:
+        prefetches = [
+            node._replace(access=retyped(node.access, self.group.chunks))
+            for node in nodes
+            if isinstance(node, Prefetch)
+        ]
+        writer = MicrokernelWriter(
+            self.emit, self.tree.kernel, prefetches, self.compute, self.partials, self.loops, self.lanes, self._view
+        )
+        writer.write([node for node in nodes if isinstance(node, For)], place)
 
     def _write_copy(self, layout: PackedLayout, once: bool, place: Place) -> str:
         emit = self.emit

@@ -36,6 +36,12 @@ class Place:
             distances={**self.distances, (loop, level.band): distance},
         )
 
+    def ahead(self, emit: Emitter, level: For, steps: int) -> Place:
+        """Where that many more steps of an enclosing loop would lead."""
+        loop, key, distance = level.loop, (level.loop, level.band), steps * level.step
+        starts = (*self.starts[:loop], emit.add(self.starts[loop], distance), *self.starts[loop + 1 :])
+        return replace(self, starts=starts, distances={**self.distances, key: emit.add(self.distances[key], distance)})
+
 
 Inner = Callable[[Place, list[Value]], list[Value]]
 """Writes what is inside some loops: from the values carried in, to those carried on."""

@@ -3,11 +3,11 @@
 import math
 from functools import lru_cache
 
-from mlir_rl.cost.traffic import footprint
+from mlir_rl.cost.traffic import CACHE_LINE, footprint
 from mlir_rl.ir.compute import Compute
 from mlir_rl.ir.expr import Access, Apply, Carried, Expr, Position, element_bytes, postorder
 from mlir_rl.machine import Machine
-from mlir_rl.schedule.tree import Copy, LoopTree
+from mlir_rl.schedule.tree import Copy, LoopTree, Prefetch
 
 _LATENCY = 4
 _ISSUE_WIDTH = 4
@@ -42,6 +42,7 @@ def instruction_cycles(tree: LoopTree, machine: Machine) -> float:
 
     slots = cells * _slots(compute.updates or compute.results, kernel.vector_loop)
     loads = [tile.load(access) for access in compute.inputs]
+    loads += [tile.prefetch(node.access) for node in tree.nodes if isinstance(node, Prefetch)]
     load_cycles, load_count = sum(cycles for cycles, _ in loads), sum(count for _, count in loads)
     shuffles = sum(cycles for cycles, count in loads if cycles > count)
     stores = outputs * sum(1 if across_lanes else tile.move(output, 1.0) for output in compute.outputs)
@@ -95,6 +96,11 @@ class _Tile:
             most = math.prod([spelled[loop] for loop in access.loops])
             count *= min(1, distinct.runs * distinct.run / element_bytes(access.type) / most)
         return count * (0.5 if packed else self.move(access, 0.5)), count
+
+    def prefetch(self, access: Access) -> tuple[float, float]:
+        """It takes a load's place, once for each cache line of the tile."""
+        lines = footprint(access, self._tree.kernel.sizes).bytes / CACHE_LINE
+        return 0.5 * lines, lines
 
     def move(self, access: Access, aligned: float) -> float:
         """Cycles to load or store one vector, given those for an aligned one."""

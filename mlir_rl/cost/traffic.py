@@ -5,9 +5,9 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from mlir_rl.ir.expr import Access, element_bytes
-from mlir_rl.schedule.tree import Copy, For, LoopTree
+from mlir_rl.schedule.tree import Copy, For, LoopTree, Prefetch
 
-_LINE = 64
+CACHE_LINE = 64
 _PAGE = 4096
 _PREFETCHED_STREAMS = 32
 _PREFETCH_LAG = 192
@@ -23,12 +23,12 @@ class Footprint(NamedTuple):
 
     @property
     def bytes(self) -> float:
-        return self.runs * max(self.run, _LINE)
+        return self.runs * max(self.run, CACHE_LINE)
 
     @property
     def crowding(self) -> float:
         """The size of a cache that this fills. Runs a multiple of a page apart all fall in the same few sets."""
-        return self.runs * max(self.run, _LINE, math.gcd(self.gap, _PAGE) if self.gap else 0)
+        return self.runs * max(self.run, CACHE_LINE, math.gcd(self.gap, _PAGE) if self.gap else 0)
 
 
 @lru_cache(maxsize=4096)
@@ -40,7 +40,7 @@ def _strides(access: Access) -> list[tuple[int, int]]:
     return sorted((stride * element_bytes(access.type), loop) for loop, stride in strides.items())
 
 
-def footprint(access: Access, tile: list[int] | tuple[int, ...], joins_within: int = _LINE) -> Footprint:
+def footprint(access: Access, tile: list[int] | tuple[int, ...], joins_within: int = CACHE_LINE) -> Footprint:
     run, runs, rows, pitch, gap = element_bytes(access.type), 1.0, 1.0, 0, 0
     for stride, loop in _strides(access):
         if (steps := tile[loop] - 1) == 0:
@@ -104,10 +104,15 @@ def traffic(tree: LoopTree, accesses: list[Access], caches: tuple[int, int, int]
             size, pressure = prints[number].bytes, max(total, before.crowding)
             for past, capacity in ((past_l1, caches[0]), (past_l2, caches[1])):
                 past[number] = size + max(0, trips * past[number] - size) * _missed(pressure, capacity)
+    prefetched = [node.access for node in tree.nodes if isinstance(node, Prefetch)]
     return [
-        Traffic(each.bytes, l1, l2, 1 + _PREFETCH_LAG / max(stream.run, _LINE) * (stream.runs > _PREFETCHED_STREAMS))
-        for each, l1, l2, stream in zip(prints, past_l1, past_l2, streams, strict=True)
+        Traffic(each.bytes, l1, l2, 1.0 if access in prefetched else _scatter(stream))
+        for access, each, l1, l2, stream in zip(accesses, prints, past_l1, past_l2, streams, strict=True)
     ]
+
+
+def _scatter(stream: Footprint) -> float:
+    return 1 + _PREFETCH_LAG / max(stream.run, CACHE_LINE) * (stream.runs > _PREFETCHED_STREAMS)
 
 
 def _missed(size: float, capacity: int) -> float:

@@ -15,7 +15,7 @@ def equivalent(first: State, second: State) -> bool:
 
 def _structure(nest: Nest) -> tuple[object, ...]:
     loops = (nest.tile, nest.outer_tile, nest.order, nest.registers, nest.vector_loop, nest.bands, nest.site)
-    return loops, set(nest.packings), set(nest.fused), _numbered(nest.compute)
+    return loops, set(nest.packings), set(nest.prefetches), set(nest.fused), _numbered(nest.compute)
 
 
 def _numbered(compute: Compute) -> tuple[object, ...]:

@@ -63,6 +63,8 @@ class Nest:
     """Iterations of each loop that are spelled out, as vector lanes or as copies of the body."""
     bands: tuple[Band, ...] = ()
     packings: tuple[Packing, ...] = ()
+    prefetches: tuple[tuple[Access, int], ...] = ()
+    """Inputs, each with how many steps ahead it is fetched."""
     vector_loop: int | None = None
     site: Site | None = None
     outer_tile: tuple[int, ...] = ()
@@ -98,7 +100,8 @@ class Nest:
     @property
     def untouched(self) -> bool:
         """Whether nothing refers to the loops yet, so that they may still be redefined."""
-        return not (self.bands or self.packings or self.unrolled) and self.order == tuple(range(len(self.order)))
+        touched = self.bands or self.packings or self.prefetches or self.unrolled
+        return not touched and self.order == tuple(range(len(self.order)))
 
     @property
     def bound_loops(self) -> frozenset[int]:

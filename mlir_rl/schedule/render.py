@@ -2,7 +2,7 @@
 
 from mlir_rl.ir.expr import Access
 from mlir_rl.schedule.state import State
-from mlir_rl.schedule.tree import Copy, For, LoopTree, Microkernel, Producer, loop_trees
+from mlir_rl.schedule.tree import Copy, For, LoopTree, Microkernel, Prefetch, Producer, loop_trees
 
 
 def render(state: State) -> str:
@@ -27,6 +27,8 @@ def _lines(state: State, tree: LoopTree) -> list[str]:
                 lines += [indent + line for line in _lines(state, node.tree)]
             case Copy():
                 lines.append(f"{indent}pack {node.access}")
+            case Prefetch(access, along, distance):
+                lines.append(f"{indent}prefetch {access}, {distance * along.step} ahead in d{along.loop}")
             case Microkernel():
                 lines.append(indent + _statement(tree, node))
     return lines

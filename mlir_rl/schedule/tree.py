@@ -50,6 +50,14 @@ class Producer(NamedTuple):
     tree: LoopTree
 
 
+class Prefetch(NamedTuple):
+    """Asks the cache for what the microkernel will read of an input, `distance` steps of `along` later."""
+
+    access: Access
+    along: For
+    distance: int
+
+
 class Microkernel(NamedTuple):
     """Computes one register tile."""
 
@@ -59,7 +67,7 @@ class Microkernel(NamedTuple):
     """Of the loops, as the tile is unrolled."""
 
 
-Node = For | Copy | Producer | Microkernel
+Node = For | Copy | Producer | Prefetch | Microkernel
 
 
 @dataclass(frozen=True)
@@ -138,6 +146,9 @@ def loop_tree(nest: Nest, producers: Mapping[int, Sequence[LoopTree]] | None = N
             nodes.append(For(loop, spans[loop], step, level, nest.is_reduction(loop), bool(band and band.parallel)))
             spans[loop] = step
     nodes += _inner_loops(nest)
+    for access, distance in nest.prefetches:
+        moving = [node for node in nodes if isinstance(node, For) and node.loop in access.loops and node.trips > 1]
+        nodes += (Prefetch(access, along, distance) for along in moving[-1:])
     nodes.append(Microkernel(nest.registers, nest.vector_loop, nest.order))
     return LoopTree(nest.tag, nest.compute, nest.outer_tile, tuple(nodes), nest.site, nest.fused)
 

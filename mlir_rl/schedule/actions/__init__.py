@@ -7,6 +7,7 @@ from mlir_rl.schedule.actions.img2col import Img2col
 from mlir_rl.schedule.actions.interchange import Interchange
 from mlir_rl.schedule.actions.pack import Pack
 from mlir_rl.schedule.actions.parallelize import Parallelize
+from mlir_rl.schedule.actions.prefetch import Prefetch
 from mlir_rl.schedule.actions.split import Split
 from mlir_rl.schedule.actions.stop import Stop
 from mlir_rl.schedule.actions.tile import Tile
@@ -24,6 +25,7 @@ _LISTED: list[type[Transformation]] = [
     FuseTile,
     Split,
     Pack,
+    Prefetch,
     Unroll,
     Vectorize,
     Stop,

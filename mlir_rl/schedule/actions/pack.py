@@ -38,13 +38,17 @@ class Pack(Transformation):
         return self.operand
 
     def apply(self, state: State) -> State:
-        nest, inputs = state.nest, state.nest.compute.inputs
-        if self.operand >= len(inputs):
-            raise ScheduleError(f"the inputs are: {', '.join(f'{n} for {a}' for n, a in enumerate(inputs)) or 'none'}")
-        access = inputs[self.operand]
+        nest, access = state.nest, input_at(state.nest, self.operand)
         require(_refusal(nest, access))
         once = not nest.bands and not nest.confined and access.tensor in state.program.constants
         return state.with_nest(replace(nest, packings=(*nest.packings, Packing(access, len(nest.bands), once))))
+
+
+def input_at(nest: Nest, number: int) -> Access:
+    inputs = nest.compute.inputs
+    if number >= len(inputs):
+        raise ScheduleError(f"the inputs are: {', '.join(f'{n} for {a}' for n, a in enumerate(inputs)) or 'none'}")
+    return inputs[number]
 
 
 def _refusal(nest: Nest, access: Access) -> str | None:
