@@ -1,7 +1,7 @@
 # docs/training.md explains every key.
 defaults:
   - train_schema
-  - env: MlirRL-v0
+  - env: MlirRL-v1
   - measure: local
   - _self_
   - sweep: null

@@ -1,5 +1,5 @@
 # MlirRL-v0 with one whole transformation a step. All but `suite` and `reward` shapes the spaces: a change takes a new id.
-entry_point: mlir_rl.env.multi_discrete:MultiDiscreteEnv
+entry_point: mlir_rl.env.v0.multi_discrete:MultiDiscreteEnv
 suite: operators
 reward: terminal
 actions: [tile, interchange, parallelize, img2col, flatten, fuse, fuse_tile, split, pack, unroll, vectorize, stop]

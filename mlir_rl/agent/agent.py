@@ -12,13 +12,14 @@ import torch
 from mlir_rl.agent import checkpoint
 from mlir_rl.agent.cost_model import CostNetwork
 from mlir_rl.agent.policy import Policy
-from mlir_rl.agent.rollout import walk
-from mlir_rl.env.actions import ActionTable, default_menu
-from mlir_rl.env.observation import Observer
+from mlir_rl.agent.rollout import finished, playing
+from mlir_rl.env.actions import ActionTable, menu_of, spaces_of
+from mlir_rl.env.vector import MlirRLVectorEnv
+from mlir_rl.env.versions import VERSIONS, observer_for
 from mlir_rl.errors import MlirRLError
 from mlir_rl.files import AnyPath
 from mlir_rl.machine import Machine, Target, host
-from mlir_rl.schedule.cursor import Cursor
+from mlir_rl.registry import DEFAULT_ID, presets
 from mlir_rl.schedule.schedule import Plan
 from mlir_rl.schedule.state import State
 from mlir_rl.schedule.transformation import Menu
@@ -38,7 +39,7 @@ class Agent:
 
     @classmethod
     def untrained(cls, menu: Menu, hidden: int) -> "Agent":
-        return cls(Policy(Observer(menu, host()).shapes, len(ActionTable(menu)), hidden), CostNetwork(), menu)
+        return cls(Policy(observer_for(menu, host()).shapes, len(ActionTable(menu)), hidden), CostNetwork(), menu)
 
     @classmethod
     def restored(cls, path: Path, saved: dict[str, Any], menu: Menu) -> "Agent":
@@ -57,7 +58,7 @@ class Agent:
 
     def contents(self) -> dict[str, Any]:
         return {
-            "spaces": checkpoint.spaces_of(self.menu),
+            "spaces": spaces_of(self.menu),
             "hidden": self.policy.hidden,
             "policy": self.policy.state_dict(),
             "cost_model": self.cost_model.state_dict(),
@@ -70,22 +71,30 @@ class Agent:
         return self.cost_model.model.cycles(state, Target(self.machine, threads))
 
     def likeliest(self, root: Plan, threads: int) -> Plan:
-        return _outside_modes(lambda: self._walked(root, threads, 1, None))[0]
+        return _outside_modes(lambda: self._played(root, threads, 1, None))[0]
 
     def samples(self, root: Plan, threads: int, count: int, seed: int) -> list[Plan]:
-        return _outside_modes(lambda: self._walked(root, threads, count, torch.Generator().manual_seed(seed)))
+        return _outside_modes(lambda: self._played(root, threads, count, torch.Generator().manual_seed(seed)))
 
-    def _walked(self, root: Plan, threads: int, count: int, random: torch.Generator | None) -> list[Plan]:
-        menu = self.menu.on(threads)
-        cursors = [Cursor(root, menu) for _ in range(count)]
+    def _played(self, root: Plan, threads: int, count: int, random: torch.Generator | None) -> list[Plan]:
+        program, order = root.state.program, self.menu.order and [sorted(stage) for stage in self.menu.order]
+        arguments = spaces_of(self.menu) | {"order": order, "threads": threads, "machine": self.machine}
+        envs = MlirRLVectorEnv(count, lockstep=True, suite="", files=[program], measure="simulated", **arguments)
         with _one_thread():
-            return [each.cursor.plan for each in walk(self.policy, cursors, random, [self.machine] * count)]
+            finished(playing(self.policy, envs, [program.name] * count, random))
+        return [env.plan for env in envs.envs]
 
 
 def load_agent(policy: AnyPath, menu: Menu | None = None) -> Agent:
-    """It must have the spaces of `menu`, or else of the default id."""
-    path = checkpoint.locate(policy)
-    return _outside_modes(lambda: Agent.restored(path, checkpoint.load(path), menu or default_menu()))
+    """It must have the spaces of `menu`, or else those of the plain id of its version."""
+    path = checkpoint.locate(policy, menu)
+
+    def restored() -> Agent:
+        saved = checkpoint.load(path)
+        version = VERSIONS.get(saved["spaces"].get("feature_version"))
+        return Agent.restored(path, saved, menu or menu_of(presets()[version.id if version else DEFAULT_ID], 1))
+
+    return _outside_modes(restored)
 
 
 def _outside_modes(call: Callable[[], _Value]) -> _Value:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from mlir_rl.env.observation import FEATURE_VERSION
+from mlir_rl.env.actions import spaces_of
 from mlir_rl.errors import MlirRLError
 from mlir_rl.files import AnyPath, replacing
 from mlir_rl.schedule.transformation import Menu
@@ -23,22 +23,11 @@ SHIPPED = "shipped"
 """Names the policy in the package. A file or folder of that name is `./shipped`."""
 
 
-def locate(policy: AnyPath) -> Path:
-    """A file, a run's folder, or `SHIPPED`."""
+def locate(policy: AnyPath, menu: Menu | None = None) -> Path:
+    """A file, a run's folder, or `SHIPPED`, which for the menu of a v0 id is the policy that has its spaces."""
     if policy == SHIPPED:
-        return Path(__file__).with_name(POLICY_FILE_NAME)
+        return Path(__file__).with_name("policy-v0.pt" if menu and menu.feature_version == 1 else POLICY_FILE_NAME)
     return Path(policy) / FILE_NAME if os.path.isdir(policy) else Path(policy)
-
-
-def spaces_of(menu: Menu) -> dict[str, Any]:
-    """Everything that gives a network's inputs and outputs their meaning."""
-    return {
-        "actions": [action.name for action in menu.actions],
-        "sizes": list(menu.sizes),
-        "max_loops": menu.max_loops,
-        "max_operands": menu.max_operands,
-        "feature_version": FEATURE_VERSION,
-    }
 
 
 def save(path: Path, contents: dict[str, Any]) -> None:

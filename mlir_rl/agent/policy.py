@@ -56,7 +56,8 @@ class Policy(nn.Module):
         self.float()  # as the observations are, whatever the caller's default type
 
     def forward(self, observation: Mapping[str, Tensor], mask: Tensor) -> tuple[Tensor, Tensor]:
-        raw_loops, raw_operands, raw_sizes = observation["loops"], observation["operands"], observation["sizes"]
+        legal, raw_sizes = torch.split(mask, self._kinds, -1), observation["sizes"]
+        raw_loops, raw_operands = _trimmed(observation["loops"], legal[2]), _trimmed(observation["operands"], legal[3])
         loops, operands = self.loop_rows(raw_loops), self.operand_rows(raw_operands)
         present, is_operand = raw_loops[..., :1], raw_operands[..., :1]
         summaries = [
@@ -69,7 +70,6 @@ class Policy(nn.Module):
         context = self.context(torch.cat(summaries, -1))
         # Neighbouring sizes have nearly the same features, so each also says which it is.
         identities = torch.eye(raw_sizes.shape[1], dtype=raw_sizes.dtype).expand(len(mask), -1, -1)
-        legal = torch.split(mask, self._kinds, -1)
         logits = [
             self.transformation(context).masked_fill(~legal[0], _ILLEGAL_LOGIT),
             self.size(torch.cat([raw_sizes, identities], -1), context, legal[1]),
@@ -77,6 +77,12 @@ class Policy(nn.Module):
             self.operand(torch.cat([operands, raw_operands], -1), context, legal[3]),
         ]
         return torch.cat(logits, -1), self.value(context).squeeze(-1)
+
+
+def _trimmed(rows: Tensor, legal: Tensor) -> Tensor:
+    """Most rows are empty in the whole batch. One of those stays, since it takes part in the maximum."""
+    used = ((rows[..., 0] > 0) | legal).any(0).nonzero()
+    return rows[:, : int(used[-1]) + 2 if len(used) else 1]
 
 
 def stacked(observations: Sequence[Observation]) -> dict[str, Tensor]:

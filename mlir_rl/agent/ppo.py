@@ -1,14 +1,13 @@
 """Masked PPO."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from torch.distributions import Categorical
+from numpy.typing import NDArray
 
-from mlir_rl.agent.policy import Policy, stacked
-from mlir_rl.agent.rollout import Episode
+from mlir_rl.agent.policy import Policy
+from mlir_rl.agent.rollout import Rollout
 from mlir_rl.errors import MlirRLError
 
 
@@ -31,6 +30,17 @@ class PPOConfig:
     """It falls linearly to zero over the run."""
     vf_coef: float = 0.5
     max_grad_norm: float = 1.0
+    warmup_scale: int = 2
+    """Simulated episodes are cheap, so the warm-up has this many times the benchmarks, their episodes, and the minibatch."""
+
+    @property
+    def batch_size(self) -> int:
+        return self.benchmarks_per_update * self.episodes_per_benchmark
+
+    def for_warmup(self) -> "PPOConfig":
+        sizes = ("benchmarks_per_update", "episodes_per_benchmark", "minibatch_size")
+        scaled = {name: getattr(self, name) * self.warmup_scale for name in sizes}
+        return replace(self, epochs=-(-self.epochs // self.warmup_scale), **scaled)
 
     def check(self) -> None:
         may_be_zero = ("batches_ahead", "gae_lambda", "ent_coef", "vf_coef")
@@ -41,62 +51,58 @@ class PPOConfig:
                 )
 
 
-def center_rewards(group: Sequence[Episode]) -> None:
-    """Take from each episode's last reward the mean return of the other episodes of its benchmark."""
-    returns = [sum(decision.reward for decision in episode.decisions) for episode in group]
-    for episode, own in zip(group, returns, strict=True):
-        if episode.decisions and len(group) > 1:
-            episode.decisions[-1].reward -= (sum(returns) - own) / (len(group) - 1)
+def centered_rewards(rollout: Rollout, group_size: int) -> NDArray[np.float64]:
+    """With the mean return of the other episodes of a benchmark taken from each episode's last reward."""
+    rewards, returns = rollout.rewards.copy(), rollout.returns
+    for start in range(0, len(returns), group_size):
+        if len(group := returns[start : start + group_size]) > 1:
+            rewards[-1, start : start + group_size] -= (group.sum() - group) / (len(group) - 1)
+    return rewards
 
 
-def advantages_of(episode: Episode, gae_lambda: float) -> list[float]:
-    """Undiscounted: a longer schedule is no worse. Episodes always terminate, so the last next value is 0."""
-    advantages, advantage, next_value = [], 0.0, 0.0
-    for decision in reversed(episode.decisions):
-        advantage = decision.reward + next_value - decision.value + gae_lambda * advantage
-        advantages.append(advantage)
-        next_value = decision.value
-    return advantages[::-1]
+def advantages_of(rollout: Rollout, rewards: NDArray[np.float64], gae_lambda: float) -> NDArray[np.float32]:
+    """For each decision. They are undiscounted, since a longer schedule is no worse."""
+    advantages, ahead = np.zeros_like(rollout.values), np.zeros(rewards.shape[1])
+    for step in reversed(range(len(rewards))):
+        ahead += rewards[step]
+        advantages[step] = ahead - rollout.values[step]
+        ahead = np.where(rollout.decided[step], rollout.values[step] + gae_lambda * advantages[step], ahead)
+    return advantages[rollout.decided]
 
 
 def update(
     policy: Policy,
     optimizer: torch.optim.Optimizer,
-    episodes: Sequence[Episode],
+    rollout: Rollout,
     config: PPOConfig,
     progress: float,
     random: torch.Generator,
 ) -> dict[str, float]:
-    """One round of PPO on `episodes`. `progress` runs from 0 to 1 over the training run."""
-    decisions = [decision for episode in episodes for decision in episode.decisions]
-    if not decisions:
-        return {}
-    observations = stacked([decision.observation for decision in decisions])
-    masks = torch.from_numpy(np.stack([decision.mask for decision in decisions]))
-    actions = torch.tensor([decision.action for decision in decisions])
-    old_logs = torch.tensor([decision.log_probability for decision in decisions])
-    advantages = torch.tensor([each for episode in episodes for each in advantages_of(episode, config.gae_lambda)])
-    returns = advantages + torch.tensor([decision.value for decision in decisions])
+    """One round of PPO. `progress` runs from 0 to 1 over the training run."""
+    rewards = centered_rewards(rollout, config.episodes_per_benchmark)
+    advantages = torch.from_numpy(advantages_of(rollout, rewards, config.gae_lambda))
+    returns = advantages + torch.from_numpy(rollout.values[rollout.decided])
     advantages = (advantages - advantages.mean()) / (advantages.std(correction=0) + 1e-3)
 
     for group in optimizer.param_groups:
         group["lr"] = config.lr * (1 - 0.8 * progress)
     metrics = []
     for _ in range(config.epochs):
-        order = torch.randperm(len(decisions), generator=random)
-        for batch in order.tensor_split(-(-len(decisions) // config.minibatch_size)):
-            logits, values = policy({key: each[batch] for key, each in observations.items()}, masks[batch])
-            distribution = Categorical(logits=logits, validate_args=False)
-            log_ratio = distribution.log_prob(actions[batch]) - old_logs[batch]  # type: ignore[no-untyped-call]
+        order = torch.randperm(len(returns), generator=random)
+        for batch in order.tensor_split(-(-len(returns) // config.minibatch_size)):
+            observations = {key: each[batch] for key, each in rollout.observations.items()}
+            logits, values = policy(observations, rollout.masks[batch])
+            logs = logits.log_softmax(-1)
+            log_ratio = logs.gather(1, rollout.actions[batch, None])[:, 0] - rollout.log_probabilities[batch]
             ratio = log_ratio.exp()
             clipped = ratio.clamp(1 - config.clip_coef, 1 + config.clip_coef)
             policy_loss = -torch.min(ratio * advantages[batch], clipped * advantages[batch]).mean()
             value_loss = torch.nn.functional.smooth_l1_loss(values, returns[batch])
-            entropy = distribution.entropy().mean()  # type: ignore[no-untyped-call]
+            entropy = -(logs.exp() * logs).sum(-1).mean()
 
             optimizer.zero_grad()
             (policy_loss + config.vf_coef * value_loss - config.ent_coef * (1 - progress) * entropy).backward()
-            torch.nn.utils.clip_grad_norm_(policy.parameters(), config.max_grad_norm)
+            torch.nn.utils.clip_grad_norm_(policy.parameters(), config.max_grad_norm, foreach=True)
             optimizer.step()
             approx_kl, clipfrac = (ratio - 1 - log_ratio).mean(), (ratio != clipped).float().mean()
             metrics.append([each.item() for each in (policy_loss, value_loss, entropy, approx_kl, clipfrac)])

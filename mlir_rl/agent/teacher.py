@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import astuple, dataclass
-from itertools import cycle, islice
+from itertools import cycle, islice, repeat
 from random import Random
 from typing import Any, NamedTuple, TypeVar
 
@@ -23,7 +23,7 @@ from mlir_rl.measure.leases import own_core
 from mlir_rl.measure.meter import Meter
 from mlir_rl.process import uninterrupted
 from mlir_rl.schedule.schedule import Plan
-from mlir_rl.search.driver import Budget, Search, known_plans
+from mlir_rl.search.driver import Batches, Budget, Search, Waits, known_plans
 from mlir_rl.search.evolution import evolutionary
 from mlir_rl.search.space import Space
 
@@ -34,7 +34,6 @@ _MOST_BATCHES = 8
 _KNOWN_SCHEDULES = 256
 _WEIGHT_DECAY = 0.05
 _Item = TypeVar("_Item")
-_Study = Generator[list[Future[Measurement]], None, None]
 
 
 @dataclass
@@ -117,12 +116,13 @@ class Teacher:
     def _studies(self) -> Iterator[None]:
         """Several at once, so that the workers measure for some while this process thinks for another."""
         waiting = self._unstudied()[::-1]
-        running: dict[_Study, list[Future[Measurement]]] = {}
+        running: dict[Waits, list[Future[Measurement]]] = {}
         while waiting or running:
             while waiting and len(running) < 2 + self._meter.workers:
                 running[self._study(waiting.pop())] = []
             unfinished = [future for futures in running.values() for future in futures if not future.done()]
-            study = next((each for each, futures in running.items() if all(f.done() for f in futures)), None)
+            ready = (each for each, futures in running.items() if not futures or any(f.done() for f in futures))
+            study = next(ready, None)
             if study is None:
                 wait(unfinished, return_when=FIRST_COMPLETED)
             elif (futures := next(study, None)) is not None:
@@ -140,7 +140,7 @@ class Teacher:
                 left.append(benchmark)
         return left[: max(0, self.config.programs - len(self.studied))]
 
-    def _study(self, benchmark: Benchmark) -> _Study:
+    def _study(self, benchmark: Benchmark) -> Waits:
         studied = _Studied(benchmark.name, self._meter.machine_for(benchmark.program), self._agent.menu.threads)
         yield [root := self._meter.root(benchmark.program)]
         checkable = root.result().status == "ok"
@@ -158,23 +158,23 @@ class Teacher:
         space = Space(benchmark.program, self._agent.menu, self._random.getrandbits(32), machine, self._agent)
         search = Search(space, self._meter, Budget(measurements=self.config.measurements), lambda: None)
         search.recall()
-        batches, left, first = evolutionary(search), self.config.measurements, None
-        for _ in range(_MOST_BATCHES):
-            with own_core():
-                plans = list(next(batches))
-            if first is None:
-                first = plans[0]
-                plans.append(space.uniform())  # the cost model must see bad schedules too
-            plans = search.untried(plans)[:left]
-            yield (futures := [search.submit(plan) for plan in plans])
-            for plan, future in zip(plans, futures, strict=True):
-                search.record(plan, future.result())
-            if not (left := left - len(plans)):
-                break
-        if first and (first_ns := search.time_of(first)) < math.inf:
+        recalled, firsts = search.count, list[Plan]()
+        search.budget.measurements += recalled
+
+        def method(search: Search) -> Batches:
+            batches = evolutionary(search)
+            for number in range(_MOST_BATCHES):
+                with own_core():
+                    plans = next(batches)
+                firsts.extend(plans[:1])
+                yield plans if number else [*plans, space.uniform()]  # the cost model must see bad schedules too
+            yield from repeat(())
+
+        yield from search.running(method)
+        if firsts and (first_ns := search.time_of(firsts[0])) < math.inf:
             self._metrics["charts/episodic_return"].append(math.log(search.root.time_ns / first_ns))
             self._metrics["charts/log_best_over_first_answer"].append(math.log(search.best.time_ns / first_ns))
-        return self.config.measurements - left
+        return search.count - recalled
 
     def _read_cache(self, benchmark: Benchmark, studied: _Studied) -> None:
         program, (_, machine, threads) = benchmark.program, studied

@@ -1,37 +1,31 @@
-"""The training loop: sample episodes, measure them all at once, update, save."""
+"""The training loop: learn from search if asked, warm up on simulated rewards, and end on measured ones."""
 
-import statistics
 from collections import Counter, deque
 from collections.abc import Sequence
-from concurrent.futures import Future
 from pathlib import Path
-from typing import NamedTuple, Never
+from typing import Never
 
+import numpy as np
 import torch
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
 from mlir_rl.agent import checkpoint, ppo
 from mlir_rl.agent.agent import Agent, load_agent
-from mlir_rl.agent.rollout import Episode, walk
+from mlir_rl.agent.rollout import Playing, Rollout, finished, playing
 from mlir_rl.agent.teacher import Teacher, TeacherConfig
 from mlir_rl.benchmarks.benchmark import Benchmark
 from mlir_rl.env.environment import MlirRLEnv
-from mlir_rl.env.rewards import episode_return
+from mlir_rl.env.simulator import Simulator
+from mlir_rl.env.vector import MlirRLVectorEnv
 from mlir_rl.errors import MlirRLError
 from mlir_rl.files import remove_drafts
-from mlir_rl.measure.job import Measurement
 from mlir_rl.measure.leases import own_core
 from mlir_rl.process import uninterrupted
 
-_Measured = list[tuple[int, Future[Measurement]]]
-"""Measurements, each after the number of decisions that it follows."""
-
-
-class _Played(NamedTuple):
-    benchmark: Benchmark
-    episode: Episode
-    measured: _Measured
+_CURVE_PROGRAMS, _CURVE_POINTS = 16, 8
+_WARMUP_SHARE = 0.85
+"""Of the fall of the learning rate and the entropy bonus, since measured rewards are too few to undo a large step."""
 
 
 class Trainer:
@@ -43,7 +37,9 @@ class Trainer:
         folder: Path,
         teaching: TeacherConfig | None = None,
         init: str | None = None,
+        validation: Sequence[Benchmark] = (),
     ) -> None:
+        """The learning curve follows some of `validation`, or else of the environment's own programs."""
         config.check()
         self.env, self.config, self.folder = env, config, folder
         self.checkpoint_path = folder / checkpoint.FILE_NAME
@@ -52,12 +48,14 @@ class Trainer:
         self.agent = load_agent(init, env.menu) if init else Agent.untrained(env.menu, config.hidden)
         self.policy = self.agent.policy
         self.teacher = Teacher(self.agent, env.benchmarks, env.meter, teaching or TeacherConfig(), seed)
-        self.optimizer = torch.optim.Adam(self.policy.parameters(), config.lr, eps=1e-5)
+        self.optimizer = torch.optim.Adam(self.policy.parameters(), config.lr, eps=1e-5, fused=True)
         self.random = torch.Generator().manual_seed(seed)
-        self.episodes = 0
+        self.episodes = self.warmup_episodes = 0
         self.statuses: Counter[str] = Counter()
         self.curve: list[tuple[int, float]] = []
-        """Schedules tried so far, and the policy's mean return on the last batch."""
+        """Schedules tried so far, and the mean measured return of the likeliest schedules on fixed programs."""
+        programs = validation or env.benchmarks
+        self._validation = env.variant(programs[:: -(-len(programs) // _CURVE_PROGRAMS)], simulator=None)
 
     @property
     def tried(self) -> int:
@@ -77,6 +75,7 @@ class Trainer:
             self.optimizer.load_state_dict(saved["optimizer"])
             self.random.set_state(saved["random"])
             self.episodes, self.statuses, self.curve = saved["episodes"], Counter(saved["statuses"]), saved["curve"]
+            self.warmup_episodes = saved.get("warmup_episodes", 0)
         except (KeyError, TypeError, ValueError, RuntimeError) as error:
             raise MlirRLError(f"{path}: it is damaged: part of it is missing or does not fit ({error})") from None
 
@@ -87,106 +86,109 @@ class Trainer:
             "optimizer": self.optimizer.state_dict(),
             "random": self.random.get_state(),
             "episodes": self.episodes,
+            "warmup_episodes": self.warmup_episodes,
             "statuses": dict(self.statuses),
             "curve": self.curve,
         }
         with uninterrupted():
             checkpoint.save(self.checkpoint_path, contents)
 
-    def train(self, episodes: int) -> None:
-        """Finish the teacher's searches, then go on until `episodes` have been played in all."""
+    def train(self, episodes: int, warmup_episodes: int = 0) -> None:
+        """Finish the teacher's searches and the warm-up, then go on until `episodes` have been played in all."""
         remove_drafts(self.folder)
         self.save()
-        with SummaryWriter(self.folder / "tensorboard", purge_step=self.tried + 1) as board:
+        with SummaryWriter(self.folder / "tensorboard", purge_step=self.tried + 1) as self._board:
             if not self.teacher.done:
-                self._teach(board)
+                self._teach()
+            if not self.episodes and self.warmup_episodes < warmup_episodes:
+                self._warm_up(warmup_episodes, episodes)
             if self.episodes < episodes:
-                self._reinforce(episodes, board)
+                self._reinforce(episodes)
         checkpoint.save(self.folder / checkpoint.POLICY_FILE_NAME, self.agent.contents())
 
-    def _teach(self, board: SummaryWriter) -> None:
-        teacher = self.teacher
-        with tqdm(total=teacher.config.programs, initial=len(teacher.studied), desc="Teaching", unit="program") as bar:
+    def _teach(self) -> None:
+        teacher, total = self.teacher, self.teacher.config.programs
+        with tqdm(total=total, initial=len(teacher.studied), desc="Teaching", unit="program") as bar:
             try:
                 for metrics in teacher.rounds():
-                    bar.update(len(teacher.studied) - bar.n)
-                    self._record(metrics, board, bar)
+                    self._log(metrics, self.tried)
+                    self._advance(bar, len(teacher.studied))
             except (KeyboardInterrupt, SystemExit):
                 self.save()
                 raise
         self.save()
 
-    def _reinforce(self, episodes: int, board: SummaryWriter) -> None:
+    def _warm_up(self, total: int, later_episodes: int) -> None:
+        env, config = self.env, self.config.for_warmup()
+        machine = env.meter.machine_for(env.benchmarks[0].program)
+        simulated = env.variant(env.benchmarks, env.simulator or Simulator(machine))
+        # Meanwhile, idle workers time the roots that measured rewards will need.
+        if len(env.benchmarks) <= later_episodes and env.meter.workers > 1 and not env.simulator:
+            for benchmark in env.benchmarks:
+                env.meter.root(benchmark.program)
+        with tqdm(total=total, initial=self.warmup_episodes, desc="Warming up", unit="episode") as bar:
+            while self.warmup_episodes < total:
+                with own_core():
+                    rollout = finished(self._draw(simulated, config, total - self.warmup_episodes))
+                    with uninterrupted():
+                        metrics = self._update(rollout, config, _WARMUP_SHARE * self.warmup_episodes / total)
+                        self.warmup_episodes += len(rollout.endings)
+                        self.save()
+                self._log({f"simulated/{name}": value for name, value in metrics.items()}, self.warmup_episodes)
+                bar.update(len(rollout.endings))
+
+    def _reinforce(self, episodes: int) -> None:
         """Every update is saved, and a signal waits for that. It loses only draws, whose measurements are cached."""
-        batches, drawn = deque[list[_Played]](), self.episodes
+        config, games, drawn = self.config, deque[Playing](), self.episodes
+        start, prefix = _WARMUP_SHARE * bool(self.warmup_episodes), "simulated/" * bool(self.env.simulator)
         with tqdm(total=episodes, initial=self.episodes, desc="Training", unit="episode", smoothing=0.1) as bar:
+            if not self.curve:
+                self._validate(bar)
             while self.episodes < episodes:
-                while drawn < episodes and len(batches) <= self.config.batches_ahead:
-                    batches.append(self._play(self._draw(episodes - drawn)))
-                    drawn += len(batches[-1])
-                played, metrics = self._collect(batches.popleft(), bar)
-                progress = self.episodes / episodes
+                while drawn < episodes and len(games) <= config.batches_ahead:
+                    games.append(self._draw(self.env, config, episodes - drawn))
+                    drawn += config.batch_size
+                    with own_core():
+                        next(games[-1])
+                rollout = finished(games.popleft())
                 with own_core(), uninterrupted():
-                    metrics |= ppo.update(self.policy, self.optimizer, played, self.config, progress, self.random)
-                    self.episodes += len(played)
-                    self._record(metrics, board, bar)
+                    metrics = self._update(rollout, config, start + (1 - start) * self.episodes / episodes)
+                    self.episodes += len(rollout.endings)
+                    self.statuses.update(str(ending["status"]) for ending in rollout.endings)
+                    self.save()
+                self._log({prefix + name: value for name, value in metrics.items()}, self.tried)
+                self._advance(bar, self.episodes)
 
-    def _record(self, metrics: dict[str, float], board: SummaryWriter, bar: "tqdm[Never]") -> None:
-        if (earned := metrics.get("charts/episodic_return")) is not None:
-            self.curve.append((self.tried, earned))
-            bar.set_postfix(log_speedup=f"{earned:.2f}", refresh=False)
-        self.save()
-        for name, value in metrics.items():
-            board.add_scalar(name, value, self.tried)
+    def _draw(self, env: MlirRLEnv, config: ppo.PPOConfig, most: int) -> Playing:
+        """A batch of episodes. Those of one benchmark share a seed, and so a simulated machine."""
+        draws = torch.randint(2**31, (config.benchmarks_per_update,), generator=self.random).tolist()
+        seeds = [draw for draw in draws for _ in range(config.episodes_per_benchmark)][:most]
+        names = [env.benchmarks[seed % len(env.benchmarks)].name for seed in seeds]
+        return playing(self.policy, MlirRLVectorEnv(len(names), lockstep=True, like=env), names, self.random, seeds)
 
-    def _draw(self, most: int) -> list[Benchmark]:
-        """The benchmark of each episode in a batch."""
-        benchmarks, config = self.env.benchmarks, self.config
-        numbers = torch.randint(len(benchmarks), (config.benchmarks_per_update,), generator=self.random).tolist()
-        return [benchmarks[number] for number in numbers for _ in range(config.episodes_per_benchmark)][:most]
-
-    def _play(self, benchmarks: Sequence[Benchmark]) -> list[_Played]:
-        machines = [self.env.meter.machine_for(benchmark.program) for benchmark in benchmarks]
-        with own_core():
-            episodes = walk(self.policy, [self.env.start(benchmark) for benchmark in benchmarks], self.random, machines)
-        return list(map(_Played, benchmarks, episodes, map(self._submit, episodes)))
-
-    def _collect(self, batch: Sequence[_Played], bar: "tqdm[Never]") -> tuple[list[Episode], dict[str, float]]:
-        episodes, returns, outcomes = [each.episode for each in batch], [], []
-        for each in batch:
-            earned, outcome = self._pay(*each)
-            returns.append(earned)
-            outcomes.append(outcome)
-            bar.update()
-        self.statuses.update(outcome.status for outcome in outcomes)
-        size = self.config.episodes_per_benchmark
-        for start in range(0, len(episodes), size):
-            ppo.center_rewards(episodes[start : start + size])
-        return episodes, {
-            "charts/episodic_return": statistics.fmean(returns),
-            "charts/episodic_length": statistics.fmean(len(episode.decisions) for episode in episodes),
-            "charts/failure_rate": statistics.fmean(outcome.status != "ok" for outcome in outcomes),
-            "charts/cache_hit_rate": statistics.fmean(outcome.cached for outcome in outcomes),
+    def _update(self, rollout: Rollout, config: ppo.PPOConfig, progress: float) -> dict[str, float]:
+        return ppo.update(self.policy, self.optimizer, rollout, config, progress, self.random) | {
+            "charts/episodic_return": float(rollout.returns.mean()),
+            "charts/episodic_length": float(rollout.decided.sum(0).mean()),
+            "charts/failure_rate": float(np.mean([ending["status"] != "ok" for ending in rollout.endings])),
+            "charts/cache_hit_rate": float(np.mean([ending["cached"] for ending in rollout.endings])),
         }
 
-    def _submit(self, episode: Episode) -> _Measured:
-        plans = {episode.cursor.plan.schedule: (len(episode.decisions), episode.cursor.plan)}
-        if self.env.reward_kind == "immediate":
-            for number, decision in reversed(list(enumerate(episode.decisions, 1))):
-                if decision.plan.schedule.steps:
-                    plans[decision.plan.schedule] = (number, decision.plan)
-        return [(number, self.env.measure(plan)) for number, plan in sorted(plans.values(), key=lambda pair: pair[0])]
+    def _advance(self, bar: "tqdm[Never]", done: int) -> None:
+        total, before = int(bar.total or 1), bar.n
+        bar.update(done - before)
+        if done * _CURVE_POINTS // total > before * _CURVE_POINTS // total:
+            self._validate(bar)
+        self.save()
 
-    def _pay(self, benchmark: Benchmark, episode: Episode, measurements: _Measured) -> tuple[float, Measurement]:
-        """Give the decisions the rewards that the environment's steps would. Gives their sum, and how it ended."""
-        paid = 0.0
-        for number, future in measurements:
-            measurement = future.result()
-            earned = episode_return(measurement, self.env.roots.of(benchmark, measurement))
-            if number:
-                episode.decisions[number - 1].reward = earned - paid
-            paid = earned
-            if measurement.status != "ok":
-                del episode.decisions[number:]
-                break
-        return paid, measurement
+    def _validate(self, bar: "tqdm[Never]") -> None:
+        names = [benchmark.name for benchmark in self._validation.benchmarks]
+        envs = MlirRLVectorEnv(len(names), lockstep=True, like=self._validation)
+        earned = float(finished(playing(self.policy, envs, names, None)).returns.mean())
+        self.curve.append((self.tried, earned))
+        bar.set_postfix(validation_speedup=f"{np.exp(earned):.3g}", refresh=False)
+        self._log({"charts/validation_return": earned}, self.tried)
+
+    def _log(self, metrics: dict[str, float], step: int) -> None:
+        for name, value in metrics.items():
+            self._board.add_scalar(name, value, step)

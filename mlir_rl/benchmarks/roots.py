@@ -23,7 +23,7 @@ class RootTimes:
     def of(self, benchmark: Benchmark, measurement: Measurement) -> float | None:
         """The time that its reward is taken against. A supplied one stands for this machine's kind of CPU alone."""
         measured = measurement.root_ns
-        if benchmark.supplied is None or measurement.machine != host():
+        if benchmark.supplied is None or measurement.simulated or measurement.machine != host():
             return measured
         supplied, json_file = benchmark.supplied.time_ns, benchmark.supplied.json_file
         if measured and not self._warned and max(supplied / measured, measured / supplied) > _TRUSTED_RATIO:

@@ -8,6 +8,7 @@ from omegaconf import MISSING
 
 from mlir_rl.agent.ppo import PPOConfig
 from mlir_rl.agent.teacher import TeacherConfig
+from mlir_rl.env.environment import SIMULATED
 from mlir_rl.limits import Limits
 from mlir_rl.measure.meter import MEASURES
 from mlir_rl.registry import ENTRY_POINT, presets
@@ -33,6 +34,7 @@ class EnvConfig:
 class MeasureConfig:
     kind: str = MISSING
     address: str | None = None
+    machine: str | None = None
 
 
 @dataclass
@@ -45,6 +47,7 @@ class TrainConfig:
     limits: Limits = field(default_factory=Limits.in_force)
     seed: int = MISSING
     episodes: float = MISSING  # a float, so that 1e4 is accepted
+    warmup: float | None = None
     threads: int = MISSING
     workers: int | None = None
     resume: bool = MISSING
@@ -56,7 +59,7 @@ class TrainConfig:
 def register_configs() -> None:
     store = ConfigStore.instance()
     store.store("train_schema", TrainConfig)
-    for kind in MEASURES:
+    for kind in (*MEASURES, SIMULATED):
         store.store(kind, MeasureConfig(kind), group="measure")
     for id_, kwargs in presets().items():
         # The trainer makes one decision at a time, whatever form an id's steps have.

@@ -17,21 +17,25 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from mlir_rl.agent import checkpoint
 from mlir_rl.agent.trainer import Trainer
 from mlir_rl.benchmarks.sources import select
 from mlir_rl.cli.config import TrainConfig, register_configs
 from mlir_rl.cli.output import FailedRunError, exit_on_bad_input, print_details, print_table
+from mlir_rl.env.actions import PINNED
 from mlir_rl.env.environment import MlirRLEnv
+from mlir_rl.env.versions import VERSIONS
 from mlir_rl.errors import MlirRLError
 from mlir_rl.evaluation import summary as summaries
 from mlir_rl.evaluation.plots import learning_curves, save_png
 from mlir_rl.files import packaged
 from mlir_rl.locks import locked
-from mlir_rl.measure.meter import Meter, measurer_for
 from mlir_rl.process import environment, sigterm_interrupts
+from mlir_rl.registry import DEFAULT_ID, presets
 from mlir_rl.units import between, times
 
 _LOCK_FILE_NAME = ".trainer.lock"
+_WARMUP = 16
 
 
 def main() -> None:
@@ -51,6 +55,8 @@ def task(raw: DictConfig) -> float:
     folder = Path(HydraConfig.get().runtime.output_dir)
     if not (config.episodes >= 0 and config.episodes.is_integer()):
         raise MlirRLError(f"episodes must be a whole number of at least 0, not {config.episodes:g}")
+    if not 0 <= (config.warmup or 0) < 1e9:
+        raise MlirRLError(f"warmup must be at least 0 and below 1e9, not {config.warmup:g}")
     with sigterm_interrupts(), environment(config.limits.as_environment()), _alone_in(folder):
         summary = _run(config, folder)
     _print_summary(summary)
@@ -75,28 +81,51 @@ def _alone_in(folder: Path) -> Iterator[None]:
 
 
 def _run(config: TrainConfig, folder: Path) -> dict[str, Any]:
-    make_measurer = measurer_for(config.measure.kind, config.measure.address)
     paths = {key: getattr(config, key) for key in ("benchmarks_folder_path", "json_file", "eval_json_file")}
-    with closing(MlirRLEnv(**asdict(config.env), **paths, threads=config.threads)) as env:
-        env.meter = Meter(config.env.cache, config.workers, config.limits, make_measurer, spread=True)
+    measure = {"measure": config.measure.kind, "address": config.measure.address, "machine": config.measure.machine}
+    arguments = (
+        _env_arguments(config, folder) | paths | measure | {"threads": config.threads, "workers": config.workers}
+    )
+    with closing(MlirRLEnv(**arguments)) as env:
         held_out = [select(config.env.suite, split, config.env.files, **paths) for split in ("eval", "validation")]
         for benchmark in (*env.benchmarks, *held_out[0]):
             if isinstance(benchmark.source, Path):
                 env.meter.check_fits(benchmark.program)  # a bad file should show now, not an hour in
-        trainer = Trainer(env, config.agent, config.seed, folder, config.teacher, config.init)
+        trainer = Trainer(env, config.agent, config.seed, folder, config.teacher, config.init, held_out[1])
         if finished := _resume(trainer, config):
             return finished
         try:
-            trainer.train(int(config.episodes))
+            trainer.train(int(config.episodes), int(config.episodes * _warmup(config, env)))
             save_png(learning_curves({f"seed {config.seed}": [trainer.curve]}), folder / "learning_curve.png")
-            summary = summaries.summarize(env, trainer.policy, held_out[0], held_out[1], config.seed)
+            summary = summaries.summarize(trainer.agent, env.meter, held_out[0], held_out[1], config.seed)
         except KeyboardInterrupt:
             print(f"Stopped. To go on from {trainer.checkpoint_path}, add: {_resuming(folder)}", file=sys.stderr)
             raise
     summary |= {"episodes": trainer.episodes, "schedules_tried": trainer.tried}
-    summary |= {"training_statuses": dict(trainer.statuses)}
+    summary |= {"training_statuses": dict(trainer.statuses), "warmup_episodes": trainer.warmup_episodes}
     summaries.write_summary(folder, summary)
     return summary
+
+
+def _env_arguments(config: TrainConfig, folder: Path) -> dict[str, Any]:
+    """A run that goes on from a checkpoint takes the spaces of that one's version, unless the user named an id."""
+    arguments, own = asdict(config.env), folder / checkpoint.FILE_NAME
+    source = own if config.resume and own.exists() else config.init
+    if source in (None, checkpoint.SHIPPED) or any(
+        each.startswith("env=") for each in HydraConfig.get().overrides.task
+    ):
+        return arguments
+    version = VERSIONS.get(checkpoint.load(checkpoint.locate(source))["spaces"].get("feature_version"))
+    default, wanted = presets()[DEFAULT_ID], presets()[version.id if version else DEFAULT_ID]
+    return arguments | {key: wanted[key] for key in PINNED if arguments[key] == default[key]}
+
+
+def _warmup(config: TrainConfig, env: MlirRLEnv) -> float:
+    """Simulated episodes for each later one. By default, only random weights on a v1 id get any."""
+    if config.warmup is not None:
+        return config.warmup
+    from_scratch = not (config.init or config.teacher.programs or env.simulator)
+    return _WARMUP if from_scratch and env.menu.feature_version > 1 else 0
 
 
 def _resuming(folder: Path) -> str:

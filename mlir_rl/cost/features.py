@@ -7,7 +7,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mlir_rl.cost.estimate import Flow, TreeCost, tree_costs
-from mlir_rl.ir.expr import element_bytes
 from mlir_rl.machine import Machine, Target
 from mlir_rl.schedule.state import State
 from mlir_rl.schedule.tree import For, LoopTree
@@ -103,8 +102,8 @@ def _of_tree(tree: LoopTree, flows: tuple[Flow, ...], machine: Machine) -> list[
 
 def _of_access(tree: LoopTree, flow: Flow, inner: For | None, outer: For | None, machine: Machine) -> list[float]:
     access, moved, (sizes, lane_loop, _) = flow.access, flow.moved, tree.kernel
-    size = element_bytes(access.type)
-    strides = {loop: abs(stride) * size for loop, stride in access.flat.strides.items()}
+    size = access.element_bytes
+    strides = {loop: abs(stride) * size for loop, stride in access.strides.items()}
     packing = tree.copies.get(access)
     tile = packing.tile if packing else tree.inner_tile
     steps = [strides.get(level.loop, 0) * level.step if level else 0 for level in (inner, outer)]
@@ -113,7 +112,7 @@ def _of_access(tree: LoopTree, flow: Flow, inner: For | None, outer: For | None,
         1,
         lane_loop in access.loops,
         _log(1 + strides.get(-1 if lane_loop is None else lane_loop, 0) / size),
-        bool(access.flat.digits),
+        bool(access.digit_loops),
         any(stride % machine.vector_bytes for loop, stride in strides.items() if loop != lane_loop),
         packing is not None,
         packing is not None and packing.once,

@@ -5,7 +5,7 @@ from functools import lru_cache
 
 from mlir_rl.cost.traffic import CACHE_LINE, footprint
 from mlir_rl.ir.compute import Compute
-from mlir_rl.ir.expr import Access, Apply, Carried, Expr, Position, element_bytes, postorder
+from mlir_rl.ir.expr import Access, Apply, Carried, Expr, Position, postorder
 from mlir_rl.machine import Machine
 from mlir_rl.schedule.tree import Copy, LoopTree, Prefetch
 
@@ -94,7 +94,7 @@ class _Tile:
             spelled = [1 if loop == kernel.vector_loop else size for loop, size in enumerate(kernel.sizes)]
             distinct = footprint(access, spelled, joins_within=0)
             most = math.prod([spelled[loop] for loop in access.loops])
-            count *= min(1, distinct.runs * distinct.run / element_bytes(access.type) / most)
+            count *= min(1, distinct.runs * distinct.run / access.element_bytes / most)
         return count * (0.5 if packed else self.move(access, 0.5)), count
 
     def prefetch(self, access: Access) -> tuple[float, float]:
@@ -107,15 +107,15 @@ class _Tile:
         kernel, loop = self._tree.kernel, self._tree.kernel.vector_loop
         if loop is None or loop not in access.loops:
             return aligned
-        strides, lanes = access.flat.strides, min(self.lanes, kernel.sizes[loop])
-        stride = 0 if loop in access.flat.digit_loops else strides[loop]
+        strides, lanes = access.strides, min(self.lanes, kernel.sizes[loop])
+        stride = 0 if loop in access.digit_loops else strides[loop]
         if stride == 1:
             starts = [kernel.sizes[loop], *(each for other, each in strides.items() if other != loop)]
             return aligned * (2 if any(start % self.lanes for start in starts) else 1)
         if 1 < stride <= 4 and aligned < 1:
             return 1.0 * stride
         across = max((kernel.sizes[other] for other, each in strides.items() if each == 1), default=1)
-        if across >= 3 and not access.flat.digits:
+        if across >= 3 and not access.digit_loops:
             return _TRANSPOSE + lanes / min(across, self.lanes)
         return 4 + 2.0 * lanes
 
@@ -134,11 +134,11 @@ class _Tile:
             if loop is None or (spelled and loop not in spelled):
                 return copied * 0.4
         lanes = min(self.lanes, tile[loop] if kernel.sizes[loop] == 1 else kernel.sizes[loop])
-        stride = 0 if loop in access.flat.digit_loops else access.flat.strides[loop]
+        stride = 0 if loop in access.digit_loops else access.strides[loop]
         if 0 < stride <= 4:
             return copied / lanes * (1.0 + stride)
         across = access.unit_stride_loop
-        if across is None or access.flat.digits or tile[across] < 3:
+        if across is None or access.digit_loops or tile[across] < 3:
             return copied * 2.0
         return copied / lanes * (_TRANSPOSE + 1 + lanes / min(tile[across], self.lanes))
 
@@ -178,5 +178,5 @@ def _automatic_speedup(tree: LoopTree, lanes: int) -> float:
 def _is_simple(compute: Compute, loop: int) -> bool:
     calls = any(isinstance(node, Apply) and node.name.startswith("math.") for node in compute.nodes)
     accesses = (*compute.outputs, *compute.inputs)
-    contiguous = all(loop not in access.loops or access.flat.strides.get(loop) == 1 for access in accesses)
+    contiguous = all(loop not in access.loops or access.strides.get(loop) == 1 for access in accesses)
     return contiguous and not calls and not compute.updates

@@ -1,14 +1,15 @@
 """A rough count of the bytes that a nest moves between caches."""
 
 import math
-from functools import lru_cache
 from typing import NamedTuple
 
-from mlir_rl.ir.expr import Access, element_bytes
+from mlir_rl.ir.expr import Access
 from mlir_rl.schedule.tree import Copy, For, LoopTree, Prefetch
 
 CACHE_LINE = 64
-_PAGE = 4096
+PAGE = 4096
+_FULL = 0.55
+"""Of a cache: misses set in when this much of it is in use."""
 _PREFETCHED_STREAMS = 32
 _PREFETCH_LAG = 192
 """Bytes into a run of memory by which the hardware prefetcher has caught up."""
@@ -20,38 +21,27 @@ class Footprint(NamedTuple):
     run: int
     runs: float
     gap: int
-
-    @property
-    def bytes(self) -> float:
-        return self.runs * max(self.run, CACHE_LINE)
+    bytes: float
+    """In whole cache lines."""
 
     @property
     def crowding(self) -> float:
         """The size of a cache that this fills. Runs a multiple of a page apart all fall in the same few sets."""
-        return self.runs * max(self.run, CACHE_LINE, math.gcd(self.gap, _PAGE) if self.gap else 0)
-
-
-@lru_cache(maxsize=4096)
-def _strides(access: Access) -> list[tuple[int, int]]:
-    """`(bytes, loop)`, shortest first. A loop that is read through digits counts as its shortest."""
-    strides = {loop: abs(stride) for loop, stride in access.flat.strides.items()}
-    for term, coefficient in sorted(access.flat.digits, key=lambda pair: abs(pair[1])):
-        strides = dict.fromkeys(term.inner.loops, abs(coefficient)) | strides
-    return sorted((stride * element_bytes(access.type), loop) for loop, stride in strides.items())
+        return self.runs * max(self.run, CACHE_LINE, math.gcd(self.gap, PAGE) if self.gap else 0)
 
 
 def footprint(access: Access, tile: list[int] | tuple[int, ...], joins_within: int = CACHE_LINE) -> Footprint:
-    run, runs, rows, pitch, gap = element_bytes(access.type), 1.0, 1.0, 0, 0
-    for stride, loop in _strides(access):
-        if (steps := tile[loop] - 1) == 0:
+    run, runs, rows, pitch, gap = access.element_bytes, 1.0, 1.0, 0, 0
+    for stride, loop in access.byte_strides:
+        if not (steps := tile[loop] - 1):
             continue
-        if not pitch and stride <= max(run, joins_within):
+        if not pitch and (stride <= run or stride <= joins_within):
             run += steps * stride
         elif stride <= rows * pitch:
             rows += steps * stride / pitch
         else:
             runs, rows, pitch, gap = runs * rows, steps + 1, stride, gap or stride
-    return Footprint(run, runs * rows, gap)
+    return Footprint(run, runs * rows, gap, runs * rows * (run if run > CACHE_LINE else CACHE_LINE))
 
 
 class Traffic(NamedTuple):
@@ -74,7 +64,8 @@ def traffic(tree: LoopTree, accesses: list[Access], caches: tuple[int, int, int]
     def covered(number: int) -> Footprint:
         access = accesses[number]
         if packed[number]:
-            return Footprint(math.prod([tile[loop] for loop in access.loops]) * element_bytes(access.type), 1, 0)
+            size = math.prod([tile[loop] for loop in access.loops]) * access.element_bytes
+            return Footprint(size, 1, 0, max(size, CACHE_LINE))
         return footprint(access, tile)
 
     prints = [covered(number) for number in range(len(accesses))]
@@ -89,19 +80,22 @@ def traffic(tree: LoopTree, accesses: list[Access], caches: tuple[int, int, int]
             streams[number] = prints[number]
             past_l1[number] += prints[number].bytes
             past_l2[number] += prints[number].bytes - copy.bytes * (1 - _missed(copy.bytes, caches[1]))
-        if not isinstance(node, For):
+        if not isinstance(node, For) or node.span == node.step:
             continue
         total = sum([each.bytes for each in prints])
         tile[node.loop], trips = node.span, node.span / node.step
         for number, access in enumerate(accesses):
             if node.accumulating and not is_input[number]:
                 continue
-            before = prints[number]
+            before = after = prints[number]
             if node.loop in access.loops:
-                prints[number] = covered(number)
+                after = prints[number] = covered(number)
                 if streams[number].runs <= _PREFETCHED_STREAMS:
-                    streams[number] = prints[number]
-            size, pressure = prints[number].bytes, max(total, before.crowding)
+                    streams[number] = after
+            size, pressure = after.bytes, max(total, before.crowding)
+            if pressure <= _FULL * caches[0]:
+                past_l1[number] = past_l2[number] = size
+                continue
             for past, capacity in ((past_l1, caches[0]), (past_l2, caches[1])):
                 past[number] = size + max(0, trips * past[number] - size) * _missed(pressure, capacity)
     prefetched = [node.access for node in tree.nodes if isinstance(node, Prefetch)]
@@ -116,4 +110,4 @@ def _scatter(stream: Footprint) -> float:
 
 
 def _missed(size: float, capacity: int) -> float:
-    return min(1.0, max(0.0, size / capacity - 0.55) / 0.7)
+    return min(1.0, max(0.0, size / capacity - _FULL) / 0.7)

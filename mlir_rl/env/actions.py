@@ -6,12 +6,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from mlir_rl.env.versions import VERSIONS
 from mlir_rl.errors import MlirRLError
 from mlir_rl.registry import DEFAULT_ID, presets
 from mlir_rl.schedule.actions import ACTIONS
 from mlir_rl.schedule.transformation import WHOLE, Choice, Menu
 
 Order = Sequence[str | Sequence[str]]
+PINNED = ("actions", "sizes", "max_loops", "max_operands", "feature_version")
 
 
 def default_menu(threads: int = 1) -> Menu:
@@ -20,8 +22,15 @@ def default_menu(threads: int = 1) -> Menu:
 
 def menu_of(arguments: Mapping[str, Any], threads: int) -> Menu:
     """From an environment's keyword arguments."""
-    pinned = (arguments[key] for key in ("actions", "sizes", "max_loops", "max_operands"))
-    return make_menu(*pinned, threads=threads, order=arguments.get("order"))  # type: ignore[misc]
+    return make_menu(*(arguments[key] for key in PINNED), threads=threads, order=arguments.get("order"))  # type: ignore[misc]
+
+
+def spaces_of(menu: Menu) -> dict[str, Any]:
+    """The arguments that give an environment's observations and actions their meaning."""
+    names = [action.name for action in menu.actions]
+    return dict(
+        zip(PINNED, (names, list(menu.sizes), menu.max_loops, menu.max_operands, menu.feature_version), strict=True)
+    )
 
 
 def make_menu(
@@ -29,10 +38,13 @@ def make_menu(
     sizes: Sequence[int],
     max_loops: int,
     max_operands: int,
+    feature_version: int,
     threads: int,
     order: Order | None = None,
 ) -> Menu:
     """`stop` is always on the menu, so that every op can end."""
+    if feature_version not in tuple(VERSIONS):
+        raise MlirRLError(f"feature_version must be {' or '.join(map(str, VERSIONS))}, not {feature_version!r}")
     names = dict.fromkeys([*_listed(actions), "stop"])
     for name in names:
         if name not in ACTIONS:
@@ -46,7 +58,8 @@ def make_menu(
     for name in frozenset().union(*stages or ()) - names.keys():
         raise MlirRLError(f"order: {name!r} is not among the actions, which are {', '.join(names)}")
     offered = tuple(ACTIONS[name] for name in names)
-    return Menu(offered, tuple(sorted({1, *sizes})), max_loops, max_operands, threads, stages)
+    draft = VERSIONS[feature_version].draft
+    return Menu(offered, tuple(sorted({1, *sizes})), max_loops, max_operands, feature_version, draft, threads, stages)
 
 
 def _listed(items: Any) -> list[Any]:
@@ -63,6 +76,12 @@ class ActionTable:
             *(("loop", loop) for loop in range(menu.max_loops)),
             *(("operand", operand) for operand in range(menu.max_operands)),
         ]
+        self.names = (
+            *(action.name for action in menu.actions),
+            *(f"size_{size or 'whole'}" for size in (WHOLE, *menu.sizes)),
+            *(f"loop_{loop}" for loop in range(menu.max_loops)),
+            *(f"operand_{operand}" for operand in range(menu.max_operands)),
+        )
         self._numbers = {meaning: number for number, meaning in enumerate(self.meanings)}
 
     def __len__(self) -> int:

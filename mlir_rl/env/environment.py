@@ -5,8 +5,7 @@ from __future__ import annotations
 import copy
 import os
 from collections.abc import Sequence
-from concurrent.futures import Future
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
@@ -17,20 +16,31 @@ from mlir_rl.benchmarks.roots import RootTimes
 from mlir_rl.benchmarks.sources import select
 from mlir_rl.env import rewards
 from mlir_rl.env.actions import ActionTable, Order, make_menu
-from mlir_rl.env.observation import FEATURE_VERSION, Observation, Observer
+from mlir_rl.env.observation import Observation
+from mlir_rl.env.simulator import Simulator
+from mlir_rl.env.versions import observer_for
 from mlir_rl.errors import MlirRLError, ScheduleError
 from mlir_rl.files import AnyPath
 from mlir_rl.ir.program import Program
-from mlir_rl.machine import host
-from mlir_rl.measure.job import Measurement
-from mlir_rl.measure.meter import Meter
+from mlir_rl.machine import Machine, Target, host
+from mlir_rl.measure.meter import MEASURES, Meter, measurer_for
+from mlir_rl.measure.promises import Promise, done
 from mlir_rl.schedule.cursor import Cursor
 from mlir_rl.schedule.render import render
 from mlir_rl.schedule.schedule import Plan, scan
 
+SIMULATED = "simulated"
 STEPS_PER_OP = 256
 
 Step = tuple[Observation, float, bool, bool, dict[str, Any]]
+
+
+class Pending(NamedTuple):
+    """A step whose action has been taken, and whose reward may still be being measured."""
+
+    legal: bool
+    last: bool
+    measurement: Promise | None
 
 
 class _NoImagesError(MlirRLError, TypeError):
@@ -42,10 +52,11 @@ class MlirRLEnv(gymnasium.Env[Observation, int]):
 
     ## Actions
     One decision a step, from a masked `Discrete` space: a transformation, then its sizes, loops or operand.
+    `action_names` names them, and `info["action_mask"]` marks the legal ones.
 
     ## Observations
     A `Dict` of `Box` spaces: `loops`, `operands` and `sizes` have a row for each thing that an action can pick;
-    `op`, `decision` and `machine` are vectors.
+    `op`, `decision` and `machine` are vectors. `observation_columns` names the columns of each.
 
     ## Rewards
     `log(root time / time)` of the checked kernel; -5 if it fails; -0.05 for an illegal action, which changes nothing.
@@ -59,6 +70,9 @@ class MlirRLEnv(gymnasium.Env[Observation, int]):
     - `order`: stages that each op goes through, each a name or a list of names; any may be skipped.
     - `threads`: how many a kernel may use.
     - `reward`: `terminal`, or `immediate` to measure after each transformation.
+    - `measure`: `local`, `ray` with an optional `address`, or `simulated` for the cost model's time.
+    - `workers`: the most processes that measure at once.
+    - `machine`: the CPU to simulate: `host`, a name such as `zen3`, or `random` for a new one each episode.
     - `cache`: `False` measures everything anew and keeps nothing; a path names the cache's folder.
     - `sizes`, `max_loops`, `max_operands`, `feature_version`: pinned by the id.
     """
@@ -83,18 +97,24 @@ class MlirRLEnv(gymnasium.Env[Observation, int]):
         threads: int = 1,
         reward: str = "terminal",
         cache: bool | AnyPath = True,
+        measure: str = "local",
+        address: str | None = None,
+        workers: int | None = None,
+        machine: str | Machine | None = None,
         render_mode: str | None = None,
     ) -> None:
         if render_mode == "rgb_array":
             raise _NoImagesError("render_mode must be None or ansi, not 'rgb_array'")
         for name, value, choices in (
             ("reward", reward, rewards.REWARDS),
-            ("feature_version", feature_version, (FEATURE_VERSION,)),
+            ("measure", measure, (*MEASURES, SIMULATED)),
             ("render_mode", render_mode, (None, "ansi")),
         ):
             if value not in choices:
                 raise MlirRLError(f"{name} must be {' or '.join(map(str, choices))}, not {value!r}")
-        self.menu = make_menu(actions, sizes, max_loops, max_operands, threads, order)
+        if measure != SIMULATED and machine not in (None, "host"):
+            raise MlirRLError(f"machine={machine!r} needs measure={SIMULATED!r}: a measurement runs on a real CPU")
+        self.menu = make_menu(actions, sizes, max_loops, max_operands, feature_version, threads, order)
         self.benchmarks = select(suite, split, files, benchmarks_folder_path, json_file, eval_json_file)
         paths = {"benchmarks_folder_path": benchmarks_folder_path, "json_file": json_file}
         paths["eval_json_file"] = eval_json_file
@@ -107,11 +127,16 @@ class MlirRLEnv(gymnasium.Env[Observation, int]):
         }
         """What a checkpoint keeps besides the spaces, so that its run can be evaluated from any folder."""
         self.reward_kind, self.render_mode = reward, render_mode
-        self.meter = Meter(cache)
-        self.table, self.observer = ActionTable(self.menu), Observer(self.menu, host())
-        self.roots = RootTimes()
+        self.simulator = Simulator(machine) if measure == SIMULATED else None
+        make_measurer = measurer_for("local" if self.simulator else measure, address)
+        self.meter = Meter(cache, workers, make_measurer=make_measurer, spread=True)
+        self.roots, self.table = RootTimes(), ActionTable(self.menu)
+        self._observer = observer_for(self.menu, host())
+        self.action_names, self.observation_columns = self.table.names, self._observer.columns
+        self.shapes = self._observer.shapes
         self.action_space = gymnasium.spaces.Discrete(len(self.table))  # type: ignore[assignment]
-        self.observation_space = self.observer.space()  # type: ignore[assignment]
+        boxes = {key: gymnasium.spaces.Box(-1.0, 1.0, shape, np.float32) for key, shape in self.shapes.items()}
+        self.observation_space = gymnasium.spaces.Dict(dict(boxes))  # type: ignore[assignment]
         self._by_name = {benchmark.name: benchmark for benchmark in self.benchmarks}
         self._cursor: Cursor | None = None
         self._ended = self._is_fork = False
@@ -127,18 +152,15 @@ class MlirRLEnv(gymnasium.Env[Observation, int]):
             benchmark = self._by_name[name]
         else:
             raise MlirRLError(f"there is no benchmark {name!r} here; some names are {', '.join([*self._by_name][:5])}")
-        self._cursor = self.start(benchmark)
+        program = benchmark.program
+        self._machine = self.simulator.machine(self.np_random) if self.simulator else self.meter.machine_for(program)
+        self._cursor, self._observer = Cursor(Plan.of(program), self.menu), observer_for(self.menu, self._machine)
         self._benchmark, self._ended, self._paid = benchmark, False, 0.0
-        self._steps_left = STEPS_PER_OP * len(benchmark.program.operations)
-        return self.observer.observe(self._cursor), {"benchmark": benchmark.name}
+        self._steps_left = STEPS_PER_OP * len(program.operations)
+        return self._observer.observe(self._cursor), self._with_mask({"benchmark": benchmark.name})
 
     def step(self, action: int) -> Step:
-        cursor = self._running()
-        before = cursor.plan
-        option = self.table.option(cursor.choice, int(action))
-        if option is not None:
-            cursor.choose(option)
-        return self._stepped(before, legal=option is not None or cursor.done)
+        return self.end_step(self.begin_step(action))
 
     def apply(self, text: str) -> Step:
         """Apply one whole transformation, such as `tile(d0=32, d1=64)`, in place of any that is half decided.
@@ -153,7 +175,7 @@ class MlirRLEnv(gymnasium.Env[Observation, int]):
         if type(transformation) not in self.menu.actions:
             raise ScheduleError(f"{transformation.name} is not among this environment's actions")
         self._cursor = cursor.applied(tag, transformation)
-        return self._stepped(cursor.plan, legal=True)
+        return self.end_step(self._pending(cursor.plan, legal=True))
 
     def action_masks(self) -> NDArray[np.bool_]:
         """True for each legal action. With nothing left to decide, that is `stop` alone."""
@@ -167,44 +189,77 @@ class MlirRLEnv(gymnasium.Env[Observation, int]):
         """An independent copy of the episode, which shares this environment's workers and cache."""
         fork = copy.copy(self)
         fork._cursor, fork._is_fork = self._cursor and self._cursor.copy(), True
-        fork._np_random = copy.deepcopy(self._np_random)
-        fork.action_space = copy.deepcopy(self.action_space)
+        fork._np_random = self._np_random and copy.deepcopy(self._np_random)
+        fork.action_space = copy.copy(self.action_space)
+        fork.action_space._np_random = self.action_space._np_random and copy.deepcopy(self.action_space._np_random)
         return fork
 
     def render(self) -> str | None:
-        return render(self._cursor.plan.state) if self._cursor and self.render_mode else None
+        return render(self._cursor.draft.state) if self._cursor and self.render_mode else None
 
     def close(self) -> None:
         if not self._is_fork:
             self.meter.close()
 
-    def start(self, benchmark: Benchmark) -> Cursor:
-        """A new episode that the caller drives. The trainer walks many at once, and measures them together."""
-        return Cursor(Plan.of(benchmark.program), self.menu)
+    def variant(self, benchmarks: Sequence[Benchmark], simulator: Simulator | None) -> MlirRLEnv:
+        """A fork with other programs, or another source of rewards."""
+        fork = self.fork()
+        fork.benchmarks, fork.simulator = list(benchmarks), simulator
+        fork._by_name = {benchmark.name: benchmark for benchmark in benchmarks}
+        return fork
 
-    def measure(self, plan: Plan, afresh: bool = False) -> Future[Measurement]:
-        return self.meter.submit(plan, self.menu.threads, afresh)
+    @property
+    def plan(self) -> Plan:
+        """The episode's schedule so far."""
+        assert self._cursor is not None
+        return self._cursor.plan
 
-    def _running(self) -> Cursor:
-        if self._cursor is None or self._ended:
-            raise gymnasium.error.ResetNeeded("the episode has ended or not begun: call reset first")
-        return self._cursor
-
-    def _stepped(self, before: Plan, legal: bool) -> Step:
+    def begin_step(self, action: Any) -> Pending:
+        """The half of `step` that never waits, so that a vector environment can measure many steps at once."""
         cursor = self._running()
-        self._steps_left -= 1
-        self._ended = cursor.done or not self._steps_left
-        reward = 0.0 if legal else rewards.ILLEGAL_ACTION_REWARD
-        info: dict[str, Any] = {"illegal_action": not legal}
-        if self._ended or (self.reward_kind == "immediate" and cursor.plan.schedule != before.schedule):
-            measurement = self.measure(cursor.plan).result()
+        before = cursor.plan
+        return self._pending(before, legal=self._choose(cursor, action) or cursor.done)
+
+    def end_step(self, step: Pending) -> Step:
+        cursor = self._running()
+        reward = 0.0 if step.legal else rewards.ILLEGAL_ACTION_REWARD
+        info: dict[str, Any] = {"illegal_action": not step.legal}
+        self._ended = step.last
+        if step.measurement:
+            measurement = step.measurement.result()
             root_ns = self.roots.of(self._benchmark, measurement)
             earned = rewards.episode_return(measurement, root_ns)
             reward, self._paid = reward + earned - self._paid, earned
             self._ended |= measurement.status != "ok"
             info |= {"benchmark": self._benchmark.name, "schedule": str(cursor.plan.schedule)}
             info |= rewards.outcome(measurement, root_ns)
-        return self.observer.observe(cursor), reward, self._ended, False, info
+        return self._observer.observe(cursor), reward, self._ended, False, self._with_mask(info)
+
+    def _running(self) -> Cursor:
+        if self._cursor is None or self._ended:
+            raise gymnasium.error.ResetNeeded("the episode has ended or not begun: call reset first")
+        return self._cursor
+
+    def _choose(self, cursor: Cursor, action: Any) -> bool:
+        """Whether the action was legal."""
+        if (option := self.table.option(cursor.choice, int(action))) is not None:
+            cursor.choose(option)
+        return option is not None
+
+    def _pending(self, before: Plan, legal: bool) -> Pending:
+        cursor, threads = self._running(), self.menu.threads
+        self._steps_left -= 1
+        last = cursor.done or not self._steps_left
+        if not last and (self.reward_kind == "terminal" or cursor.plan.schedule == before.schedule):
+            return Pending(legal, last, None)
+        if self.simulator:
+            return Pending(legal, last, done(self.simulator.measure(cursor.plan, Target(self._machine, threads))))
+        return Pending(legal, last, self.meter.submit(cursor.plan, threads))
+
+    def _with_mask(self, info: dict[str, Any]) -> dict[str, Any]:
+        if self.menu.feature_version > 1:
+            info["action_mask"] = self.action_masks().view(np.int8)  # the type that `Discrete.sample` insists on
+        return info
 
 
 def _path_of(benchmark: Benchmark) -> str:

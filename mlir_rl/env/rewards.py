@@ -29,4 +29,5 @@ def outcome(measurement: Measurement, root_ns: float | None) -> dict[str, Any]:
         "root_time_ns": root_ns and float(root_ns),
         "speedup": speedup(measurement, root_ns),
         "cached": measurement.cached,
+        "simulated": measurement.simulated,
     }

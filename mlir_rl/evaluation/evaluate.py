@@ -10,10 +10,10 @@ from dataclasses import dataclass, replace
 from tqdm import tqdm
 
 from mlir_rl.benchmarks.benchmark import Benchmark
-from mlir_rl.env.rewards import speedup
 from mlir_rl.evaluation.means import pytorch_means, speedup_means
 from mlir_rl.evaluation.peer import PyTorchPeer
 from mlir_rl.evaluation.record import Evaluation, Outcome, Row
+from mlir_rl.evaluation.scores import score
 from mlir_rl.evaluation.subjects import Proposal, Subject, Trial, of_method
 from mlir_rl.machine import host
 from mlir_rl.measure.cache import toolchain
@@ -91,16 +91,5 @@ def _row(subject: Subject, trial: Trial, protocol: Protocol, peer: PyTorchPeer) 
 
 
 def _timed(proposal: Proposal, trial: Trial) -> Outcome:
-    """Alone on the machine, and not from the cache: the best of many noisy times is too low."""
-    plan = proposal.plan
-    measurement = trial.meter.compare(plan, trial.menu.threads).result()
-    return Outcome(
-        status=measurement.status,
-        detail=measurement.detail,
-        schedule=str(plan.schedule),
-        time_ns=measurement.time_ns,
-        root_time_ns=measurement.root_ns,
-        speedup=speedup(measurement, measurement.root_ns),
-        speedup_spread=measurement.spread,
-        measurements=proposal.measurements,
-    )
+    (outcome,) = score([proposal.plan], trial.meter, trial.menu.threads)
+    return outcome.model_copy(update={"measurements": proposal.measurements})

@@ -3,40 +3,44 @@
 import json
 import random
 from collections.abc import Sequence
+from itertools import compress, cycle
 from pathlib import Path
 from typing import Any
 
-from mlir_rl.agent.policy import Policy
-from mlir_rl.agent.rollout import walk
+from mlir_rl.agent.agent import Agent
 from mlir_rl.benchmarks.benchmark import Benchmark
-from mlir_rl.env.environment import MlirRLEnv
 from mlir_rl.errors import MlirRLError
-from mlir_rl.evaluation.scores import Score, by_family, geomean, geomean_spread, score
+from mlir_rl.evaluation.scores import geomean, geomean_spread, score
 from mlir_rl.files import read_json, write_text
 from mlir_rl.measure.cache import toolchain
 from mlir_rl.measure.leases import own_core
+from mlir_rl.measure.meter import BRIEF_SECONDS, Meter
+from mlir_rl.schedule.cursor import Cursor
+from mlir_rl.schedule.schedule import Plan
 
 FORMAT_VERSION = 1
 FILE_NAME = "summary.json"
 _RANDOM_EPISODES = 2
-_ROW_KEYS = ("name", "family", "status", "speedup", "schedule")
+_ROW_KEYS = ("status", "speedup", "schedule")
 _TIMING_KEYS = ("speedup_spread", "time_ns", "root_time_ns", "detail")
 
 
 def summarize(
-    env: MlirRLEnv, policy: Policy, evaluation: Sequence[Benchmark], validation: Sequence[Benchmark], seed: int
+    agent: Agent, meter: Meter, evaluation: Sequence[Benchmark], validation: Sequence[Benchmark], seed: int
 ) -> dict[str, Any]:
-    greedy = _greedy(env, policy, evaluation, "Evaluating", careful=True)
-    chooser = random.Random(seed)
-    drawn = [(each, env.start(each).finish_randomly(chooser)) for each in evaluation for _ in range(_RANDOM_EPISODES)]
-    blind = score(drawn, env.meter, env.menu.threads, "Random episodes", careful=False)
-    validated = _greedy(env, policy, validation, "Validating", careful=False)
-    blind_families = by_family(blind)
+    threads, chooser = agent.menu.threads, random.Random(seed)
+    greedy = score(_likeliest(agent, meter, evaluation), meter, threads, "Evaluating")
+    drawn = [
+        Cursor(Plan.of(each.program), agent.menu).finish_randomly(chooser) for each in [*evaluation] * _RANDOM_EPISODES
+    ]
+    blind = score(drawn, meter, threads, "Random episodes", BRIEF_SECONDS)
+    validated = score(_likeliest(agent, meter, validation), meter, threads, "Validating", BRIEF_SECONDS)
+    families, rows = [each.program.family for each in evaluation], list(zip(evaluation, greedy, strict=True))
     return {
         "format": FORMAT_VERSION,
-        "machine": "; ".join(sorted({env.meter.machine_for(each.program).key for each in evaluation})),
+        "machine": "; ".join(sorted({meter.machine_for(each.program).key for each in evaluation})),
         "toolchain": toolchain(),
-        "threads": env.menu.threads,
+        "threads": threads,
         "seed": seed,
         "geomean_speedup": geomean(greedy),
         "geomean_speedup_spread": geomean_spread(greedy),
@@ -48,11 +52,17 @@ def summarize(
         "failures": sum(each.status != "ok" for each in greedy),
         "random_failures": sum(each.status != "ok" for each in blind),
         "families": {
-            family: {"geomean_speedup": geomean(scores), "random_geomean_speedup": geomean(blind_families[family])}
-            for family, scores in by_family(greedy).items()
+            family: {
+                key: geomean(compress(outcomes, cycle(each == family for each in families)))
+                for key, outcomes in (("geomean_speedup", greedy), ("random_geomean_speedup", blind))
+            }
+            for family in families
         },
-        "benchmarks": [{key: getattr(each, key) for key in _ROW_KEYS} for each in greedy],
-        "timings": {each.name: {key: getattr(each, key) for key in _TIMING_KEYS} for each in greedy},
+        "benchmarks": [
+            {"name": each.name, "family": each.program.family, **{key: getattr(own, key) for key in _ROW_KEYS}}
+            for each, own in rows
+        ],
+        "timings": {each.name: {key: getattr(own, key) for key in _TIMING_KEYS} for each, own in rows},
     }
 
 
@@ -68,9 +78,7 @@ def read_summary(folder: Path) -> dict[str, Any]:
     return summary
 
 
-def _greedy(env: MlirRLEnv, policy: Policy, benchmarks: Sequence[Benchmark], title: str, careful: bool) -> list[Score]:
-    machines = [env.meter.machine_for(benchmark.program) for benchmark in benchmarks]
+def _likeliest(agent: Agent, meter: Meter, benchmarks: Sequence[Benchmark]) -> list[Plan]:
+    placed = [(agent.on(meter.machine_for(each.program)), each.program) for each in benchmarks]
     with own_core():
-        episodes = walk(policy, [env.start(benchmark) for benchmark in benchmarks], None, machines)
-    planned = [(benchmark, episode.cursor.plan) for benchmark, episode in zip(benchmarks, episodes, strict=True)]
-    return score(planned, env.meter, env.menu.threads, title, careful)
+        return [own.likeliest(Plan.of(program), agent.menu.threads) for own, program in placed]

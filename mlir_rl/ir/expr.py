@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import math
+import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import NamedTuple
 
 from mlir_rl.ir.index import Index, weighted_sum
 
 
+@cache
 def element_bytes(element: str) -> int:
     """The storage size of an MLIR scalar type such as `f32`, `i1` or `index`."""
     return 8 if element == "index" else max(1, int(element.lstrip("bfisu")) // 8)
@@ -43,9 +45,38 @@ class Access:
     tensor: Tensor
     indices: tuple[Index, ...]
 
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        """It is pickled with the access, so it cannot use the hash of a string, which differs between processes."""
+        return hash((zlib.crc32(self.tensor.name.encode()), self.tensor.shape, self.indices))
+
     @property
     def type(self) -> str:
         return self.tensor.element
+
+    @cached_property
+    def element_bytes(self) -> int:
+        return element_bytes(self.tensor.element)
+
+    @cached_property
+    def strides(self) -> dict[int, int]:
+        """The elements that each loop steps over, in the linear part of `flat`."""
+        return self.flat.strides
+
+    @cached_property
+    def byte_strides(self) -> list[tuple[int, int]]:
+        """`(bytes, loop)`, shortest first. A loop that is read through digits counts as its shortest."""
+        strides = {loop: abs(stride) for loop, stride in self.strides.items()}
+        for term, coefficient in sorted(self.flat.digits, key=lambda pair: abs(pair[1])):
+            strides = dict.fromkeys(term.inner.loops, abs(coefficient)) | strides
+        return sorted((stride * self.element_bytes, loop) for loop, stride in strides.items())
+
+    @cached_property
+    def digit_loops(self) -> frozenset[int]:
+        return self.flat.digit_loops
 
     @cached_property
     def flat(self) -> Index:

@@ -70,6 +70,8 @@ class Measurement:
     """Whether timing stopped early, at the job's cutoff. Such a time only shows that the schedule is slow."""
     too_few_cores: bool = False
     """Whether its threads had to share cores. Such a time is never kept."""
+    simulated: bool = False
+    """Whether the cost model gave the times. Nothing ran, and nothing is kept."""
 
 
 class Measurer(Protocol):

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from random import Random
 
 from mlir_rl.errors import ScheduleError
+from mlir_rl.schedule.actions.stop import Stop
+from mlir_rl.schedule.draft import Draft
 from mlir_rl.schedule.schedule import Plan
 from mlir_rl.schedule.transformation import Choice, Decisions, Menu, Transformation
 
@@ -12,15 +15,19 @@ from mlir_rl.schedule.transformation import Choice, Decisions, Menu, Transformat
 class Cursor:
     """`choice` is the decision to make now. Within a transformation, one with a single option makes itself."""
 
-    def __init__(self, plan: Plan, menu: Menu, stage: int = 0) -> None:
+    def __init__(self, start: Plan | Draft, menu: Menu, stage: int = 0) -> None:
         self.menu = menu
         self.action: type[Transformation] | None
         self._decisions: Decisions[Transformation] | None
-        self._arrive(plan, stage)
+        self._arrive(menu.draft.start(start) if isinstance(start, Plan) else start, stage)
+
+    @property
+    def plan(self) -> Plan:
+        return self.draft.plan
 
     @property
     def done(self) -> bool:
-        return self.plan.state.done
+        return self.draft.state.done
 
     def choose(self, option: int) -> Transformation | None:
         """Take one of `choice.options`. Gives the transformation that this completes, if any."""
@@ -28,22 +35,41 @@ class Cursor:
         try:
             if self._decisions is None:
                 self.action = self.menu.actions[option]
-                self._decisions = self.action.decide(self.plan.state, self.menu)
+                self._decisions = self.action.decide(self.draft.view(self.action), self.menu)
                 self.choice = next(self._decisions)
             else:
                 self._answer(self._decisions, option)
             while len(self.choice.options) == 1:
                 self._answer(self._decisions, self.choice.options[0])
         except StopIteration as finished:
-            self._arrive(*self._after(finished.value))
+            stage = self._stage_after(finished.value)
+            self._arrive(*self._moved_to(self.draft.then(finished.value), stage))
             return finished.value
         return None
 
     def applied(self, tag: str | None, transformation: Transformation) -> Cursor:
         """After a whole transformation, on the current op or on a later one."""
-        moved = Cursor(self.plan.at(tag), self.menu) if tag and (self.done or tag != self.plan.state.nest.tag) else self
-        plan, stage = moved._after(transformation)
-        return Cursor(plan, self.menu, stage)
+        cursor = self
+        if tag and (self.done or tag != self.draft.state.nest.tag):
+            cursor = Cursor(Plan(self.draft.state, self.plan.schedule).at(tag), self.menu)
+        if cursor.done:
+            raise ScheduleError(f"{self.plan.state.program.origin}: {transformation}: every op has been scheduled")
+        stage = cursor._stage_after(transformation)
+        draft, stage = cursor._moved_to(cursor.draft.written(transformation, self.menu), stage)
+        return Cursor(draft, self.menu, stage)
+
+    def retrace(self, goal: Plan) -> Iterator[int]:
+        """Yield each option that leads to the loop nests of `goal`, and then take it. Raises where there is none."""
+        while not self.done:
+            for step in self.draft.steps_to(goal):
+                action = type(step)
+                if self.draft.refusal(action) is None and step.canonical(self.draft.view(action)) is None:
+                    continue
+                if action not in self.menu.actions or self.menu.actions.index(action) not in self.choice.options:
+                    raise ScheduleError(f"{step} is not on offer")
+                for option in (self.menu.actions.index(action), *self.draft.options_for(step, self.menu)):
+                    yield option
+                    self.choose(option)
 
     def finish_randomly(self, random: Random) -> Plan:
         while not self.done:
@@ -51,39 +77,41 @@ class Cursor:
         return self.plan
 
     def copy(self) -> Cursor:
-        return _restored(self.plan, self.menu, self._stage, self._chosen)
+        return _restored(self.draft, self.menu, self._stage, self._chosen)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return _restored, (self.plan, self.menu, self._stage, self._chosen)
+        return _restored, (self.draft, self.menu, self._stage, self._chosen)
 
     def _answer(self, decisions: Decisions[Transformation], option: int) -> None:
         self.answers.append((self.choice, option))
         self.choice = decisions.send(option)
 
-    def _after(self, transformation: Transformation) -> tuple[Plan, int]:
+    def _stage_after(self, transformation: Transformation) -> int:
         stage = self.menu.stage_after(self._stage, transformation.name)
         if stage is None:
             raise ScheduleError(f"{transformation.name} cannot come now, in this environment's order")
-        plan = self.plan.then(transformation)
-        return plan, stage if not plan.state.done and plan.state.nest.tag == self.plan.state.nest.tag else 0
+        return stage
 
-    def _arrive(self, plan: Plan, stage: int) -> None:
-        state, menu = plan.state, self.menu
-        while not state.done and len(state.nest.tile) > menu.max_loops:
-            state = state.advanced()
-        self.plan, self._stage = (plan, stage) if state is plan.state else (Plan(state, plan.schedule), 0)
+    def _moved_to(self, draft: Draft, stage: int) -> tuple[Draft, int]:
+        """Each op starts at the first stage of the menu's order."""
+        return draft, stage if not draft.state.done and draft.state.nest.tag == self.draft.state.nest.tag else 0
+
+    def _arrive(self, draft: Draft, stage: int) -> None:
+        menu = self.menu
+        while not draft.state.done and len(draft.state.nest.tile) > menu.max_loops:
+            draft, stage = draft.then(Stop()), 0
+        self.draft, self._stage = draft, stage
         self.action = self._decisions = None
         self.answers: list[tuple[Choice, int]] = []
         self._chosen: list[int] = []
-        actions = [] if state.done else list(enumerate(menu.actions))
+        actions = [] if draft.state.done else list(enumerate(menu.actions))
         if menu.order is not None:
-            actions = [(n, action) for n, action in actions if menu.stage_after(self._stage, action.name) is not None]
-        offered = tuple(n for n, action in actions if not action.refusal(state) and action.offered(state, menu))
-        self.choice = Choice("transformation", offered)
+            actions = [(n, action) for n, action in actions if menu.stage_after(stage, action.name) is not None]
+        self.choice = Choice("transformation", tuple(n for n, action in actions if draft.offers(action, menu)))
 
 
-def _restored(plan: Plan, menu: Menu, stage: int, chosen: list[int]) -> Cursor:
-    cursor = Cursor(plan, menu, stage)
+def _restored(draft: Draft, menu: Menu, stage: int, chosen: list[int]) -> Cursor:
+    cursor = Cursor(draft, menu, stage)
     for option in chosen:
         cursor.choose(option)
     return cursor

@@ -74,6 +74,8 @@ class Nest:
     """How many bands there were at the last interchange."""
     reordered_from: tuple[int, ...] = ()
     """The order before the first interchange among that many bands."""
+    inner_tile: tuple[int, ...] = ()
+    """A cache tile that will go inside the next band. Only a nest that is being decided from the inside out has one."""
 
     @classmethod
     def of(cls, source: str, compute: Compute, helper: Helper = "") -> Nest:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import lru_cache, reduce
 from typing import TYPE_CHECKING
 
 from mlir_rl.errors import ScheduleError
@@ -82,6 +82,12 @@ def scan(text: str) -> Iterator[tuple[str | None, Transformation]]:
         position = match.end()
 
 
+@lru_cache(maxsize=4096)
+def canonical_order(step: Transformation) -> tuple[str, list[int]]:
+    """Among neighbours that commute. Later ops come first, since fusing one can bring its own producer within reach."""
+    return step.name, [-int(number) for number in re.findall("[0-9]+", str(step))]
+
+
 def _visiting_order(tag: str) -> tuple[int, int]:
     base, *helpers = tag.split(".")
     return -int(base.removeprefix("operation_")), len(helpers)
@@ -142,12 +148,13 @@ class Plan:
             if steps[-1 - count][1].commutes_within != new.commutes_within:
                 break
             count += 1
+        if not count:
+            return None
         played = [step for _, step in steps[len(steps) - count :]]
         run = [old for old in played if not (new.overrides_itself and old.name == new.name)]
         run += [] if new.cancels(self.state) else [new]
-        # Later ops first: fusing one can bring its own producer within reach.
-        run.sort(key=lambda step: (step.name, [-int(n) for n in re.findall("[0-9]+", str(step))]))
-        if not played or run == [*played, new]:
+        run.sort(key=canonical_order)
+        if run == [*played, new]:
             return None
         plan = Plan(self.history[-count], Schedule(steps[:-count]), self.history[:-count])
         try:

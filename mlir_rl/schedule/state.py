@@ -67,7 +67,7 @@ class State:
 
     def with_nest(self, nest: Nest) -> State:
         """Replace a nest by one that reads the same tensors."""
-        return replace(self, nests=self.nests | {nest.tag: nest})
+        return State(self.program, self.nests | {nest.tag: nest}, self.pending, self.readers, self.producers)
 
     def rewired(self, changed: Iterable[Nest], removed: Iterable[str] = ()) -> State:
         """Replace, add or remove nests, and keep track of who reads what."""

@@ -7,16 +7,28 @@ from abc import ABC, abstractmethod
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass, replace
 from decimal import Decimal
-from typing import ClassVar, Literal, NamedTuple, Self, TypeVar
+from enum import IntEnum
+from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple, Self, TypeVar
 
 from mlir_rl.errors import ScheduleError
 from mlir_rl.schedule.state import State
+
+if TYPE_CHECKING:
+    from mlir_rl.schedule.draft import Draft
 
 WHOLE = 0
 """The size that stands for all that is left of a loop."""
 
 Sizes = tuple[tuple[int, int], ...]
 """`(loop, size)` pairs."""
+
+
+class Stage(IntEnum):
+    """An agent decides about an op in this order."""
+
+    STRUCTURE = 0
+    REGISTERS = 1
+    CACHES = 2
 
 
 @dataclass(frozen=True)
@@ -27,6 +39,8 @@ class Menu:
     sizes: tuple[int, ...]
     max_loops: int
     max_operands: int
+    feature_version: int
+    draft: type[Draft]
     threads: int = 1
     order: tuple[frozenset[str], ...] | None = None
     """Stages that each op goes through. One may be skipped, or used for one of its transformations."""
@@ -47,6 +61,8 @@ class Choice(NamedTuple):
     """Positions in `Menu.actions`, sizes, loop numbers, or positions in `Compute.reads`."""
     loop: int | None = None
     """The loop that a size is for."""
+    unit: int = 1
+    """A size counts this many iterations at a time."""
 
 
 Decided = TypeVar("Decided")
@@ -57,12 +73,11 @@ class Transformation(ABC):
     """Subclasses are frozen dataclasses. `decide` and `apply` share their checks, which keeps masks exact."""
 
     name: ClassVar[str]
+    stage: ClassVar[Stage] = Stage.STRUCTURE
     commutes_within: ClassVar[str | None] = None
     """The canonical text sorts neighbours with the same value here, wherever that leads to the same nests."""
     overrides_itself: ClassVar[bool] = False
     """Whether, of two among such neighbours, only the later counts."""
-    sizes_registers: ClassVar[bool] = False
-    """Whether its sizes are those of the register tile, not of a band."""
 
     @classmethod
     def parse(cls, arguments: Sequence[str]) -> Self:
@@ -90,8 +105,8 @@ class Transformation(ABC):
         yield from ()
         return cls()
 
-    def answer(self, choice: Choice) -> int | None:
-        """What this transformation would say to one of `decide`'s choices. Search uses it to make small changes."""
+    def answer(self, choice: Choice, state: State) -> int | None:
+        """What this transformation would say to one of `decide`'s choices, with a size in iterations."""
         return None
 
     def parts(self, state: State) -> Sequence[Transformation] | None:

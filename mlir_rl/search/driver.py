@@ -68,6 +68,8 @@ class Search:
         self._batches: Batches | None = None
         self._waiting: Sequence[Plan] = ()
         self._barren = 0
+        self.left_running = False
+        """Whether the time ran out on a measurement, which the meter's owner may want to stop."""
 
     @property
     def count(self) -> int:
@@ -100,44 +102,58 @@ class Search:
         self.measure(plans)
 
     def run(self, method: "Method") -> None:
-        while not self.spent:
-            self.advance(method)
+        self._wait_through(self.running(method))
 
     def advance(self, method: "Method", count: int | None = None) -> None:
         """Measure the method's next batch, or up to `count` plans of it."""
+        self._wait_through(self._advancing(method, count))
+
+    def measure(self, plans: Sequence[Plan]) -> None:
+        """In order, on all workers, as far as the budget goes."""
+        self._wait_through(self._measuring(plans))
+
+    def running(self, method: "Method") -> "Waits":
+        """The whole search, for a caller that runs several at once."""
+        while not self.spent:
+            yield from self._advancing(method)
+
+    def _advancing(self, method: "Method", count: int | None = None) -> "Waits":
         if self.spent:
             return
         self._batches = self._batches or method(self)
         batch, before = self._waiting or next(self._batches), self.count
         self._waiting = batch[count:] if count else ()
-        self.measure(batch[:count])
+        yield from self._measuring(batch[:count])
         self._barren = self._barren + 1 if self.count == before else 0
 
-    def measure(self, plans: Sequence[Plan]) -> None:
-        """In order, on all workers, as far as the budget goes."""
+    def _measuring(self, plans: Sequence[Plan]) -> "Waits":
         waiting = self.untried(plans)[::-1]
         running: dict[Future[Measurement], Plan] = {}
         while self.budget.seconds_left > 0:
             room = min(self._meter.workers, self.budget.measurements - self.count)
             while waiting and len(running) < room:
                 plan = waiting.pop()
-                running[self.submit(plan)] = plan
+                running[self._submit(plan)] = plan
             if not running:
                 return
-            for future in wait(running, min(self.budget.seconds_left, 0.25), FIRST_COMPLETED).done:
+            yield list(running)
+            for future in [each for each in running if each.done()]:
                 self.record(running.pop(future), future.result())
             self._report()
         late = wait(running, _LEAST_PATIENCE_SECONDS / 2)
         for future in late.done:
             self.record(running[future], future.result())
-        if late.not_done:
-            self._meter.close()
+        self.left_running |= bool(late.not_done)
+
+    def _wait_through(self, waits: "Waits") -> None:
+        for futures in waits:
+            wait(futures, min(self.budget.seconds_left, 0.25), FIRST_COMPLETED)
 
     def record(self, plan: Plan, measurement: Measurement) -> None:
         tried = self.tried[plan.schedule] = Tried(plan, measurement)
         self.best = min(self.best, tried, key=lambda each: each.time_ns)
 
-    def submit(self, plan: Plan) -> Future[Measurement]:
+    def _submit(self, plan: Plan) -> Future[Measurement]:
         best_ns = self.best.time_ns
         patience = max(_LEAST_PATIENCE_SECONDS, _GIVE_UP_OVER_BEST * best_ns / 1e9)
         return self._meter.submit(plan, self.space.menu.threads, False, _CUTOFF_OVER_BEST * best_ns, patience)
@@ -158,6 +174,8 @@ def known_plans(program: Program, timed: Sequence[tuple[str, int]]) -> list[tupl
     return plans
 
 
+Waits = Iterator[list[Future[Measurement]]]
+"""Yields the measurements that are under way, and can go on once one of them is done."""
 Batches = Generator[Sequence[Plan], None, None]
 Method = Callable[[Search], Batches]
 """Yields plans to measure, without end. When it goes on, their times are in the search."""

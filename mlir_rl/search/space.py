@@ -17,7 +17,7 @@ from mlir_rl.schedule.actions.vectorize import Vectorize
 from mlir_rl.schedule.cursor import Cursor
 from mlir_rl.schedule.schedule import Plan, Step
 from mlir_rl.schedule.state import State
-from mlir_rl.schedule.transformation import WHOLE, Choice, Menu, Transformation
+from mlir_rl.schedule.transformation import WHOLE, Choice, Menu, Stage, Transformation
 
 Action = type[Transformation]
 _Chooser = Callable[[Choice], int]
@@ -176,9 +176,10 @@ class Space:
 
     def _fresh(self, plan: Plan, action: Action, parent: Plan | None = None) -> _Chooser:
         """Mostly leaves loops alone, and prefers tiles that the parent's register tile divides."""
-        nest, neutral = plan.state.nest, 1 if action.sizes_registers else WHOLE
+        in_registers = action.stage == Stage.REGISTERS
+        nest, neutral = plan.state.nest, 1 if in_registers else WHOLE
         final = parent and parent.state.nests.get(nest.tag)
-        registers = final.registers if final and final.compute is nest.compute and not action.sizes_registers else None
+        registers = final.registers if final and final.compute is nest.compute and not in_registers else None
 
         def choose(choice: Choice) -> int:
             options = choice.options
@@ -194,7 +195,7 @@ class Space:
         """Answers as `old` would, or as nearly as the options allow."""
 
         def choose(choice: Choice) -> int:
-            wanted = old.answer(choice)
+            wanted = old.answer(choice, plan.state)
             if wanted is not None and wanted in choice.options:
                 return wanted
             if wanted is None or choice.loop is None:

@@ -25,7 +25,7 @@ class _BlockSearch:
     def __init__(self, block: Block, setting: Setting, budget: Budget, report: Callable[[], None]) -> None:
         self.block = block
         self.search = Search(setting.space(block.program), setting.meter, budget, report)
-        self._method = setting.method
+        self._method, self._meter = setting.method, setting.meter
         self.search.recall()
         self.recalled = self.search.count
         known = setting.meter.fastest(block.program, setting.menu.threads, _MANY, cut_off=True)
@@ -42,6 +42,8 @@ class _BlockSearch:
     def advance(self, count: int) -> None:
         start = time.monotonic()
         self.search.advance(self._method, count)
+        if self.search.left_running:
+            self._meter.close()
         self._seconds += time.monotonic() - start
 
 

@@ -41,6 +41,8 @@ def tune_whole(program: Program, setting: Setting, budget: Budget, report: Repor
     try:
         search.recall()
         search.run(setting.method)
+        if search.left_running:
+            meter.close()
         if not search.count:
             guess(search, meter)
         finalists = _finalists(search, meter, budget)

@@ -68,6 +68,12 @@ class Fuse(Transformation):
         chosen = yield Choice("operand", tuple(offers.values()))
         return cls(next(tag for tag, position in offers.items() if position == chosen))
 
+    def answer(self, choice: Choice, state: State) -> int | None:
+        producers = (
+            (position, state.producer_of(state.nest.compute.reads[position].tensor)) for position in choice.options
+        )
+        return next((position for position, nest in producers if nest and nest.tag == self.producer), None)
+
     def find_producer(self, state: State) -> Nest:
         found = (state.producer_of(tensor) for tensor in state.nest.compute.read_tensors)
         producers = {producer.tag: producer for producer in found if producer}

@@ -6,6 +6,7 @@ from mlir_rl.ir.index import digit, loop_index
 from mlir_rl.schedule.actions.fuse import Fuse
 from mlir_rl.schedule.nest import Binding, Nest, Site
 from mlir_rl.schedule.state import State
+from mlir_rl.schedule.transformation import Stage
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,7 @@ class FuseTile(Fuse):
     """
 
     name = "fuse_tile"
+    stage = Stage.CACHES
     commutes_within = "fuse_tile"
 
     @classmethod

@@ -5,7 +5,7 @@ from typing import Self
 from mlir_rl.errors import ScheduleError
 from mlir_rl.schedule.nest import Nest
 from mlir_rl.schedule.state import State
-from mlir_rl.schedule.transformation import Choice, Decisions, Menu, Transformation, check_loops, parse_loop
+from mlir_rl.schedule.transformation import Choice, Decisions, Menu, Stage, Transformation, check_loops, parse_loop
 
 
 @dataclass(frozen=True)
@@ -13,6 +13,7 @@ class Interchange(Transformation):
     """Order the inner loops, and so any later band. Loops left out follow in their present order."""
 
     name = "interchange"
+    stage = Stage.CACHES
     commutes_within = "level"
     overrides_itself = True
     order: tuple[int, ...]
@@ -46,7 +47,7 @@ class Interchange(Transformation):
             left.remove(loop)
         return cls(tuple(order))
 
-    def answer(self, choice: Choice) -> int | None:
+    def answer(self, choice: Choice, state: State) -> int | None:
         return next((loop for loop in self.order if loop in choice.options), None)
 
     def canonical(self, state: State) -> Self | None:
@@ -77,9 +78,12 @@ def _ordered(nest: Nest, loops: Sequence[int]) -> list[int]:
 
 
 def _may_come_next(nest: Nest, left: list[int]) -> list[int]:
+    # Around a register tile, the reductions run innermost whatever the order says.
+    if nest.vector_loop is not None and not all(map(nest.is_reduction, left)):
+        return [loop for loop in left if not nest.is_reduction(loop)]
     waiting = _ordered(nest, left)[1:]
     return [loop for loop in left if loop not in waiting]
 
 
 def _can_change(nest: Nest, loops: list[int]) -> bool:
-    return len(loops) > 1 and len(_ordered(nest, loops)) < len(loops)
+    return any(len(_may_come_next(nest, loops[start:])) > 1 for start in range(len(loops) - 1))

@@ -7,7 +7,7 @@ from mlir_rl.errors import ScheduleError
 from mlir_rl.ir.expr import Access, element_bytes
 from mlir_rl.schedule.nest import Nest, Packing
 from mlir_rl.schedule.state import State
-from mlir_rl.schedule.transformation import Choice, Decisions, Menu, Transformation, parse_number, require
+from mlir_rl.schedule.transformation import Choice, Decisions, Menu, Stage, Transformation, parse_number, require
 
 MAX_PACKED_BYTES = 64 << 20
 
@@ -17,6 +17,7 @@ class Pack(Transformation):
     """Copy an input's tile, inside the bands made so far, into the order in which the finished nest reads it."""
 
     name = "pack"
+    stage = Stage.CACHES
     commutes_within = "level"
     operand: int
 
@@ -32,14 +33,14 @@ class Pack(Transformation):
     @classmethod
     def decide(cls, state: State, menu: Menu) -> Decisions[Self]:
         inputs = enumerate(state.nest.compute.inputs[: menu.max_operands])
-        return cls((yield Choice("operand", tuple(n for n, access in inputs if not _refusal(state.nest, access)))))
+        return cls((yield Choice("operand", tuple(n for n, access in inputs if not _refusal(state, access)))))
 
-    def answer(self, choice: Choice) -> int:
+    def answer(self, choice: Choice, state: State) -> int:
         return self.operand
 
     def apply(self, state: State) -> State:
         nest, access = state.nest, input_at(state.nest, self.operand)
-        require(_refusal(nest, access))
+        require(_refusal(state, access))
         once = not nest.bands and not nest.confined and access.tensor in state.program.constants
         return state.with_nest(replace(nest, packings=(*nest.packings, Packing(access, len(nest.bands), once))))
 
@@ -51,7 +52,10 @@ def input_at(nest: Nest, number: int) -> Access:
     return inputs[number]
 
 
-def _refusal(nest: Nest, access: Access) -> str | None:
+def _refusal(state: State, access: Access) -> str | None:
+    nest, producer = state.nest, state.producer_of(access.tensor)
+    if producer and producer.site and producer.site.host == nest.tag and producer.site.level > len(nest.bands):
+        return f"{producer.tag} computes that input inside a smaller tile"
     if any(packing.access == access for packing in nest.packings):
         return "that input is packed already"
     elements = math.prod([nest.tile[loop] for loop in access.loops])

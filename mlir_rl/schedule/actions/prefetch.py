@@ -7,7 +7,7 @@ from mlir_rl.ir.expr import Access
 from mlir_rl.schedule.actions.pack import input_at
 from mlir_rl.schedule.nest import Nest
 from mlir_rl.schedule.state import State
-from mlir_rl.schedule.transformation import Choice, Decisions, Menu, Transformation, parse_number, require
+from mlir_rl.schedule.transformation import Choice, Decisions, Menu, Stage, Transformation, parse_number, require
 
 MAX_DISTANCE = 64
 
@@ -20,6 +20,7 @@ class Prefetch(Transformation):
     """
 
     name = "prefetch"
+    stage = Stage.CACHES
     commutes_within = "level"
     operand: int
     distance: int
@@ -39,7 +40,7 @@ class Prefetch(Transformation):
         operand = yield Choice("operand", tuple(n for n, access in inputs if not _refusal(state.nest, access)))
         return cls(operand, (yield Choice("size", tuple(size for size in menu.sizes if size <= MAX_DISTANCE))))
 
-    def answer(self, choice: Choice) -> int:
+    def answer(self, choice: Choice, state: State) -> int:
         return self.operand if choice.kind == "operand" else self.distance
 
     def apply(self, state: State) -> State:

@@ -64,7 +64,7 @@ class Split(Transformation):
         loop = yield Choice("loop", tuple(_loops(compute, menu)))
         return cls(loop, (yield Choice("size", tuple(_sizes(compute, menu, loop)), loop)))
 
-    def answer(self, choice: Choice) -> int:
+    def answer(self, choice: Choice, state: State) -> int:
         return self.loop if choice.kind == "loop" else self.size
 
     def canonical(self, state: State) -> Self | None:

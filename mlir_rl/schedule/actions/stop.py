@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 
 from mlir_rl.schedule.state import State
-from mlir_rl.schedule.transformation import Transformation
+from mlir_rl.schedule.transformation import Stage, Transformation
 
 
 @dataclass(frozen=True)
@@ -9,6 +9,7 @@ class Stop(Transformation):
     """Leave the current op as it stands. It changes no nest, so schedules do not record it."""
 
     name = "stop"
+    stage = Stage.CACHES
 
     def apply(self, state: State) -> State:
         return state.advanced()

@@ -1,3 +1,4 @@
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
@@ -10,6 +11,7 @@ from mlir_rl.schedule.transformation import (
     Decisions,
     Menu,
     Sizes,
+    Stage,
     Transformation,
     check_loops,
     format_sizes,
@@ -25,6 +27,7 @@ class Tile(Transformation):
     """Add a band of loops, in the current order, that step over tiles of the given sizes."""
 
     name = "tile"
+    stage = Stage.CACHES
     parallel: ClassVar[bool] = False
     sizes: Sizes
 
@@ -52,24 +55,31 @@ class Tile(Transformation):
     @classmethod
     def offered(cls, state: State, menu: Menu) -> bool:
         nest = state.nest
-        loops = (loop for loop in nest.open_loops if not cls.loop_refusal(nest, loop))
-        return any(_splits(nest, loop, size) for loop in loops for size in menu.sizes)
+        loops = cls._loops(nest)
+        if len(loops) == 1 and nest.inner_tile and not cls.parallel:
+            return len(_multiples(nest, menu, loops[0])) > 1
+        return bool(loops)
 
     @classmethod
     def decide(cls, state: State, menu: Menu) -> Decisions[Self]:
         nest = state.nest
-        loops = (loop for loop in nest.open_loops if not cls.loop_refusal(nest, loop))
-        offers = [(loop, tuple(size for size in menu.sizes if _splits(nest, loop, size))) for loop in loops]
-        offers = [offer for offer in offers if offer[1]]
-        sizes: list[tuple[int, int]] = []
-        for loop, options in offers:
-            may_skip = sizes or loop != offers[-1][0]
-            size = yield Choice("size", (WHOLE, *options) if may_skip else options, loop)
-            if size != WHOLE:
-                sizes.append((loop, size))
+        loops, sizes, is_new = cls._loops(nest), list[tuple[int, int]](), cls.parallel or not nest.inner_tile
+        for loop in loops:
+            options, unit = _multiples(nest, menu, loop), _unit(nest, loop)
+            # The last loop sees to it that the tile is neither the whole op nor the tile inside it.
+            if loop == loops[-1] and not is_new:
+                options = options[1:]
+            multiple = yield Choice("size", (WHOLE, *options) if sizes or loop != loops[-1] else options, loop, unit)
+            is_new |= multiple != 1
+            if multiple != WHOLE:
+                sizes.append((loop, multiple * unit))
         return cls(tuple(sorted(sizes)))
 
-    def answer(self, choice: Choice) -> int:
+    @classmethod
+    def _loops(cls, nest: Nest) -> list[int]:
+        return [loop for loop in nest.order if nest.tile[loop] > _unit(nest, loop) and not cls.loop_refusal(nest, loop)]
+
+    def answer(self, choice: Choice, state: State) -> int:
         return next((size for loop, size in self.sizes if loop == choice.loop), WHOLE)
 
     def canonical(self, state: State) -> Self | None:
@@ -86,8 +96,15 @@ class Tile(Transformation):
         return state.with_nest(replace(nest, tile=tile, bands=(*nest.bands, band)))
 
 
-def _splits(nest: Nest, loop: int, size: int) -> bool:
-    return size < nest.tile[loop] and nest.fits(loop, size)
+def _unit(nest: Nest, loop: int) -> int:
+    return (nest.inner_tile or nest.registers)[loop]
+
+
+def _multiples(nest: Nest, menu: Menu, loop: int) -> tuple[int, ...]:
+    """Of the tile that is inside already. The first is always 1."""
+    unit, whole = _unit(nest, loop), nest.tile[loop]
+    smaller = menu.sizes[: bisect_left(menu.sizes, whole / unit)]
+    return smaller if whole == nest.compute.extents[loop] else tuple(n for n in smaller if nest.fits(loop, n * unit))
 
 
 def misfit(nest: Nest, loop: int, size: int) -> str | None:

@@ -11,6 +11,7 @@ from mlir_rl.schedule.transformation import (
     Choice,
     Decisions,
     Menu,
+    Stage,
     Transformation,
     check_loops,
     format_sizes,
@@ -26,8 +27,8 @@ class Unroll(Transformation):
     """Spell out iterations of a reduction loop. They then share what they load, as overlapping windows do."""
 
     name = "unroll"
+    stage = Stage.REGISTERS
     commutes_within = "level"
-    sizes_registers = True
     loop: int
     size: int
 
@@ -49,7 +50,7 @@ class Unroll(Transformation):
         size = yield Choice("size", tuple(_sizes(nest, menu, loop)), loop)
         return cls(loop, size or nest.tile[loop])
 
-    def answer(self, choice: Choice) -> int:
+    def answer(self, choice: Choice, state: State) -> int:
         return self.loop if choice.kind == "loop" else self.size
 
     def canonical(self, state: State) -> Self | None:
@@ -84,7 +85,7 @@ def _loop_refusal(nest: Nest, loop: int) -> str | None:
 def _size_refusal(nest: Nest, loop: int, size: int) -> str | None:
     if size > MAX_COPIES:
         return f"a loop is unrolled at most {MAX_COPIES} times"
-    return misfit(nest, loop, size) or overflow(nest, _registers(nest, loop, size), None)
+    return misfit(nest, loop, size) or overflow(nest, _registers(nest, loop, size), nest.vector_loop)
 
 
 def _registers(nest: Nest, loop: int, size: int) -> tuple[int, ...]:

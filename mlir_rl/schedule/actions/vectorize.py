@@ -12,6 +12,7 @@ from mlir_rl.schedule.transformation import (
     Decisions,
     Menu,
     Sizes,
+    Stage,
     Transformation,
     check_loops,
     format_sizes,
@@ -29,7 +30,7 @@ class Vectorize(Transformation):
     """
 
     name = "vectorize"
-    sizes_registers = True
+    stage = Stage.REGISTERS
     sizes: Sizes
 
     @classmethod
@@ -66,7 +67,7 @@ class Vectorize(Transformation):
                 sizes[loop] = size or nest.tile[loop]
         return cls(((lanes, sizes.pop(lanes)), *sorted(sizes.items())))
 
-    def answer(self, choice: Choice) -> int:
+    def answer(self, choice: Choice, state: State) -> int:
         return self.sizes[0][0] if choice.loop is None else dict(self.sizes).get(choice.loop, 1)
 
     def canonical(self, state: State) -> Self:

@@ -8,7 +8,7 @@ import gymnasium
 import numpy as np
 from numpy.typing import NDArray
 
-from mlir_rl.env.environment import MlirRLEnv, Step
+from mlir_rl.env.environment import MlirRLEnv
 from mlir_rl.schedule.cursor import Cursor
 from mlir_rl.schedule.transformation import WHOLE
 
@@ -28,15 +28,14 @@ class MultiDiscreteEnv(MlirRLEnv):
         self._heads = [len(menu.actions), *[len(self._sizes)] * loops, *[loops] * loops, menu.max_operands]
         self.action_space = gymnasium.spaces.MultiDiscrete(self._heads)  # type: ignore[assignment]
 
-    def step(self, action: Any) -> Step:
-        cursor, heads = self._running(), [int(each) for each in np.ravel(action)]
-        before = cursor.plan
+    def _choose(self, cursor: Cursor, action: Any) -> bool:
+        heads = [int(each) for each in np.ravel(action)]
         fits = len(heads) == len(self._heads) and all(0 <= a < n for a, n in zip(heads, self._heads, strict=True))
         legal = fits and heads[0] in cursor.choice.options
         if legal and not cursor.choose(heads[0]):
             while not cursor.choose(self._answer(cursor, heads)):
                 pass
-        return self._stepped(before, legal=legal or cursor.done)
+        return legal
 
     def action_masks(self) -> NDArray[np.bool_]:
         """The heads' masks, joined, as MaskablePPO expects. Each head allows at least one value."""

@@ -1,0 +1,94 @@
+"""The order in which an op's transformations are chosen, which need not be the order of the schedule's text."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING, Self
+
+from mlir_rl.errors import ScheduleError
+from mlir_rl.schedule.transformation import WHOLE, Choice, Decisions, Menu, Transformation, require
+
+if TYPE_CHECKING:
+    from mlir_rl.schedule.schedule import Plan
+    from mlir_rl.schedule.state import State
+
+
+class Draft(ABC):
+    """An immutable record of what has been chosen."""
+
+    plan: Plan
+    """All of it, as a schedule that can be measured."""
+
+    @classmethod
+    @abstractmethod
+    def start(cls, plan: Plan) -> Self:
+        """At the plan's current op."""
+
+    @property
+    @abstractmethod
+    def state(self) -> State:
+        """The plan's state, with the op that is being decided as its current one."""
+
+    @abstractmethod
+    def refusal(self, action: type[Transformation]) -> str | None:
+        """Why no transformation of this kind can come now, if so."""
+
+    @abstractmethod
+    def view(self, action: type[Transformation]) -> State:
+        """The state on which this kind of transformation makes its decisions."""
+
+    @abstractmethod
+    def then(self, transformation: Transformation) -> Self:
+        """After a transformation that `decide` gave."""
+
+    @abstractmethod
+    def steps_to(self, goal: Plan) -> list[Transformation]:
+        """The transformations that schedule a fresh op as `goal` does, in this draft's order."""
+
+    def offers(self, action: type[Transformation], menu: Menu) -> bool:
+        return not self.refusal(action) and action.offered(self.view(action), menu)
+
+    def written(self, transformation: Transformation, menu: Menu) -> Self:
+        """After a transformation that came as text. It must be one that the decisions could have led to."""
+        self.options_for(transformation, menu)
+        return self.then(transformation.canonical(self.view(type(transformation))) or transformation)
+
+    def options_for(self, transformation: Transformation, menu: Menu) -> list[int]:
+        """The answer to each decision of a transformation that has more than one option."""
+        action = type(transformation)
+        try:
+            require(self.refusal(action))
+            view = self.view(action)
+            require(None if action.offered(view, menu) else "it is not on offer here")
+            if (wanted := transformation.canonical(view)) is None:
+                raise ScheduleError("it changes nothing")
+            return _answers(action.decide(view, menu), wanted, view)
+        except ScheduleError as error:
+            raise ScheduleError(f"{self.state.nest.tag}: {transformation}: {error}") from None
+
+
+def _answers(decisions: Decisions[Transformation], wanted: Transformation, view: State) -> list[int]:
+    options = []
+    try:
+        choice = next(decisions)
+        while True:
+            option = _option(choice, wanted, view)
+            options += [option] * (len(choice.options) > 1)
+            choice = decisions.send(option)
+    except StopIteration as finished:
+        require(None if finished.value == wanted else f"the nearest that is on offer is {finished.value}")
+    return options
+
+
+def _option(choice: Choice, wanted: Transformation, view: State) -> int:
+    answer = wanted.answer(choice, view)
+    if choice.loop is None:
+        offers = {option: option for option in choice.options}
+    else:
+        whole = view.nest.tile[choice.loop]
+        offers = {option * choice.unit or whole: option for option in choice.options}
+        answer = whole if answer == WHOLE else answer
+    if answer not in offers:
+        subject = f"the {choice.kind}s" if choice.loop is None else f"the sizes of d{choice.loop}"
+        raise ScheduleError(f"{subject} on offer are {', '.join(map(str, sorted(offers)))}")
+    return offers[answer]
