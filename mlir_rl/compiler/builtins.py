@@ -30,7 +30,7 @@ def add_builtins(module: ir.Module, code: str) -> None:
 
 
 def _routine(name: str, element: str, compute: Callable[[Lanes], Lanes]) -> str:
-    """An alias carries the name, since the JIT gives each function a wrapper that two objects could not share."""
+    """A weak alias carries the name, since the function itself is hidden in its object."""
     emit = Emitter()
     result, own = compute(Lanes(emit, Value("%x", element))).value, name.lstrip("_")
     return (

@@ -6,9 +6,10 @@ from pathlib import Path
 from mlir import ir
 
 from mlir_rl.compiler import transform_script
-from mlir_rl.compiler.executable import compiling, load
 from mlir_rl.compiler.faults import BAD_INDEX, KIND_MASK, ZERO_DIVISOR
-from mlir_rl.compiler.pipeline import ENTRY, Scheduled, apply_schedule, lower
+from mlir_rl.compiler.llvm import Source, compile_object
+from mlir_rl.compiler.objects import ALL_PASSES, compiling, function_source, llvm_ir
+from mlir_rl.compiler.pipeline import ENTRY, Scheduled, add_entry, apply_schedule, lower, whole_module
 from mlir_rl.compiler.workspace import ALIGNMENT
 from mlir_rl.files import make_folder, replacing, write_text
 from mlir_rl.ir.signature import Buffer, Signature
@@ -42,15 +43,15 @@ def export(plan: Plan, target: Target, folder: Path) -> str | None:
             folder / "weights.npz", {f"weight{n}": weights[b.name] for n, b in numbered if b.name is not None}
         )
     with compiling(program.origin):
-        scheduled = apply_schedule(plan.state, target)
-        write_text(folder / "scheduled.mlir", str(scheduled.module))
+        write_text(folder / "scheduled.mlir", str(whole_module(plan.state, target)))
+        scheduled, entry = apply_schedule(plan.state, target), f"{name}_{ENTRY}"
+        add_entry(scheduled)
         lower(scheduled)
-        module = scheduled.module
-        _prefix_functions(module, name)
-        engine = load(module, target.machine, parallel)
-        engine.raw_lookup(f"{name}_{ENTRY}")
+        # Its name is the program's, and the other functions are hidden, so that several kernels link into one program.
+        ir.SymbolTable.set_symbol_name(ir.SymbolTable(scheduled.module.operation)[ENTRY], entry)
+        sources = [Source(llvm_ir(scheduled.module), ALL_PASSES, [entry]), *map(function_source, scheduled.functions)]
         with replacing(folder / "kernel.o") as draft:
-            engine.dump_to_object_file(str(draft))
+            draft.write_bytes(compile_object(sources, target.machine.isa, [entry]))
     write_text(folder / "kernel.h", _header(name, program.signature, scheduled, parallel))
 
     cause = transform_script.obstacle(plan)
@@ -59,15 +60,6 @@ def export(plan: Plan, target: Target, folder: Path) -> str | None:
     else:
         write_text(folder / _SCRIPT, transform_script.transform_script(plan))
     return cause
-
-
-def _prefix_functions(module: ir.Module, prefix: str) -> None:
-    """So that several kernels link into one program."""
-    for function in [op.operation for op in module.body.operations]:
-        if function.name == "llvm.func" and len(function.regions[0].blocks):
-            old = function.attributes["sym_name"].value
-            ir.SymbolTable.replace_all_symbol_uses(old, f"{prefix}_{old}", module.operation)
-            ir.SymbolTable.set_symbol_name(function, f"{prefix}_{old}")
 
 
 def _header(name: str, signature: Signature, scheduled: Scheduled, parallel: bool) -> str:

@@ -23,7 +23,11 @@ _SCRATCH, _KEPT = "%scratch", "%kept"
 
 
 class Function(NamedTuple):
+    name: str
+    declaration: str
     text: str
+    vectorized: bool
+    """Whether every nest in it has a register tile."""
     scratch_bytes: int
     kept_bytes: int
     can_fault: bool
@@ -57,9 +61,11 @@ def write_function(
     can_fault = any(nest.compute.can_trap for nest in group)
     signature = ", ".join([*arguments, *(f"{each}: !llvm.ptr {{llvm.noalias}}" for each in (_SCRATCH, _KEPT))])
     signature += f", %fault: {WORD_TYPE}" * can_fault
+    declaration = f"func.func private @{name}({signature})"
     # Inlined, a whole network would be one function, and LLVM's time grows faster than a function's length.
-    text = f"func.func private @{name}({signature}) attributes {{no_inline}} {{\n{writer.emit.text()}\nreturn\n}}"
-    return Function(text, writer.scratch_bytes, writer.kept_bytes, can_fault)
+    text = f"{declaration} attributes {{no_inline}} {{\n{writer.emit.text()}\nreturn\n}}"
+    vectorized = all(nest.vector_loop is not None for nest in group)
+    return Function(name, declaration, text, vectorized, writer.scratch_bytes, writer.kept_bytes, can_fault)
 
 
 class _GroupWriter:

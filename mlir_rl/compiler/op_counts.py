@@ -1,6 +1,6 @@
 """How a schedule changes a program's op counts."""
 
-from mlir_rl.compiler.pipeline import apply_schedule
+from mlir_rl.compiler.pipeline import whole_module
 from mlir_rl.ir.bindings import fresh_context, parse
 from mlir_rl.ir.metrics import count_number_of_operations, get_diff_operation_count
 from mlir_rl.ir.screening import Generated
@@ -16,5 +16,5 @@ def op_count_diff(plan: Plan, target: Target) -> OpCountDiff:
     with fresh_context():
         before = after = count_number_of_operations(parse(Generated(program.code), program.origin))
         if plan.schedule.steps:
-            after = count_number_of_operations(apply_schedule(plan.state, target).module)
+            after = count_number_of_operations(whole_module(plan.state, target))
     return get_diff_operation_count(before.items(), after.items())

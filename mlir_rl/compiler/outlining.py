@@ -20,7 +20,6 @@ def outline(module: ir.Module, kernel: ir.Operation) -> None:
     *ops, terminator = (op.operation for op in block.operations)
     if sum(map(_is_nest, ops)) <= 2 * _NESTS_IN_A_PART:
         return
-    kernel.attributes["no_inline"] = ir.UnitAttr.get()  # or LLVM compiles its calls again in each caller
     repeated = [op for op in ops if op.name in _REPEATED]
     ops = [op for op in ops if op.name not in _REPEATED]
     needs = [_needed_by(op, block) for op in ops]

@@ -1,6 +1,7 @@
 """From a scheduled program to LLVM-dialect MLIR. The root and every schedule take this one path."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -34,7 +35,7 @@ from mlir_rl.ir.convention import KERNEL
 from mlir_rl.machine import Target
 from mlir_rl.schedule.state import State
 
-PIPELINE_VERSION = 3
+PIPELINE_VERSION = 4
 """Part of the cache key. Raise it when a change gives the same schedule another speed, or another verdict."""
 
 ENTRY = "mlir_rl_kernel"
@@ -54,10 +55,19 @@ class Scheduled:
 
     module: ir.Module
     kernel: ir.Operation
-    functions: list[ir.Operation]
-    workspace_bytes: int
+    functions: list[Function]
+    """Those that the module only declares, since they are compiled apart."""
+    guarded: list[ir.Operation]
+    """Those that can fault are in the module, since the codes of their faults depend on the rest of it."""
+    slots: list[int]
+    """The bytes of the kernel's last arguments, which make up the workspace: intermediates, scratch memory, what is
+    kept between calls, and the word for faults."""
     keeps_weights: bool
     """Whether the first call packs weights into the workspace, which must then start as zeros."""
+
+    @property
+    def workspace_bytes(self) -> int:
+        return sum(self.slots)
 
     @property
     def fault_offset(self) -> int:
@@ -72,7 +82,6 @@ def apply_schedule(state: State, target: Target) -> Scheduled:
     block = body_of(kernel)
     _replace_empty_buffers(block)
     update_signature(kernel)
-    buffer_types = [argument.type for argument in block.arguments]
     groups = insert_placeholders(kernel, state)
     for tag, op in tagged_ops(kernel).items():
         if tag not in groups:
@@ -82,27 +91,60 @@ def apply_schedule(state: State, target: Target) -> Scheduled:
     scratch, kept = (block.add_argument(bytes_type(ALIGNMENT), kernel.location) for _ in range(2))
     fault = block.add_argument(ir.Type.parse(WORD_TYPE), kernel.location)
 
-    texts, scratch_bytes, kept_bytes = [], ALIGNMENT, 0
+    functions, scratch_bytes, kept_bytes = list[Function](), ALIGNMENT, 0
     calls: Counter[str] = Counter()
     for placeholder in linalg_ops(kernel):
         if TAG in placeholder.attributes and (tag := placeholder.attributes[TAG].value) in groups:
             name = f"{tag}.{calls[tag]}" if calls[tag] else tag  # a shared fill stands in several places
             calls[tag] += 1
             function = _replace_by_call(placeholder, name, groups[tag], [scratch, kept, fault], target, kept_bytes)
-            texts.append(function.text)
+            functions.append(function)
             scratch_bytes, kept_bytes = max(scratch_bytes, function.scratch_bytes), function.kept_bytes
-    for memory, size in ((scratch, scratch_bytes), (kept, max(kept_bytes, ALIGNMENT))):
-        slots.append(aligned(size))
-        memory.set_type(bytes_type(slots[-1]))
     update_signature(kernel)
+    kernel.attributes["no_inline"] = ir.UnitAttr.get()  # its arguments then stay `noalias`
 
-    declaration = f"func.func private @{KERNEL}({', '.join(str(argument.type) for argument in block.arguments)})"
-    parsed = ir.Module.parse("\n".join([declaration, *texts, _entry(buffer_types, slots)]))
-    functions = [op.operation for op in parsed.body.operations][1:]
-    for op in functions:
-        module.body.append(op)
+    guarded = _append(module, [each.text for each in functions if each.can_fault])
+    apart = [each for each in functions if not each.can_fault]
+    _append(module, [each.declaration for each in apart])
     add_builtins(module, state.program.kernel_code)
-    return Scheduled(module, kernel, functions, sum(slots) + ALIGNMENT, kept_bytes > 0)
+    slots += [aligned(scratch_bytes), aligned(max(kept_bytes, ALIGNMENT)), ALIGNMENT]
+    return Scheduled(module, kernel, apart, guarded, slots, kept_bytes > 0)
+
+
+def add_entry(scheduled: Scheduled) -> None:
+    """Add the function that C calls. Until now, the kernel's text did not depend on how much memory the others use."""
+    arguments, slots = list(body_of(scheduled.kernel).arguments), scheduled.slots[:-1]
+    for memory, size in zip(arguments[-3:-1], slots[-2:], strict=True):
+        memory.set_type(bytes_type(size))
+    update_signature(scheduled.kernel)
+    types = [argument.type for argument in arguments]
+    declaration = f"func.func private @{KERNEL}({', '.join(map(str, types))})"
+    _append(scheduled.module, [declaration, _entry(types[: -len(scheduled.slots)], slots)])[0].erase()
+
+
+def whole_module(state: State, target: Target) -> ir.Module:
+    """With the entry and every function, for people to read."""
+    scheduled = apply_schedule(state, target)
+    for function in scheduled.functions:
+        ir.SymbolTable(scheduled.module.operation)[function.name].operation.erase()
+    _append(scheduled.module, [function.text for function in scheduled.functions])
+    add_entry(scheduled)
+    return scheduled.module
+
+
+def _append(module: ir.Module, texts: Sequence[str]) -> list[ir.Operation]:
+    parsed = ir.Module.parse("\n".join(texts))  # its ops do not keep it alive
+    ops = [op.operation for op in parsed.body.operations]
+    for op in ops:
+        module.body.append(op)
+    return ops
+
+
+def lower_function(function: Function) -> ir.Module:
+    module = ir.Module.parse(function.text)
+    passes = _TO_LLVM if "math." in function.text else "convert-scf-to-cf,convert-to-llvm"
+    run_passes(module, passes, verify=False)  # parsing has verified it, and LLVM reads the result
+    return module
 
 
 def lower(scheduled: Scheduled) -> Faults:
@@ -110,7 +152,7 @@ def lower(scheduled: Scheduled) -> Faults:
     module, kernel = scheduled.module, scheduled.kernel
     run_passes(kernel, "cse,canonicalize,lower-affine")
     make_atomics_plain(kernel)
-    faults = insert_guards(kernel, {each.attributes["sym_name"].value: each for each in scheduled.functions})
+    faults = insert_guards(kernel, {each.attributes["sym_name"].value: each for each in scheduled.guarded})
     _copy_strided_with_loops(kernel)
     expand_arithmetic(kernel)
     run_passes(kernel, _TO_LOOPS)

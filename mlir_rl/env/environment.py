@@ -31,6 +31,8 @@ from mlir_rl.schedule.schedule import Plan, scan
 
 SIMULATED = "simulated"
 STEPS_PER_OP = 256
+_LOSER_OVER_BEST = 3
+"""A kernel that is this much slower than the best so far is timed by its first run alone."""
 
 Step = tuple[Observation, float, bool, bool, dict[str, Any]]
 
@@ -138,6 +140,7 @@ class MlirRLEnv(gymnasium.Env[Observation, int]):
         boxes = {key: gymnasium.spaces.Box(-1.0, 1.0, shape, np.float32) for key, shape in self.shapes.items()}
         self.observation_space = gymnasium.spaces.Dict(dict(boxes))  # type: ignore[assignment]
         self._by_name = {benchmark.name: benchmark for benchmark in self.benchmarks}
+        self._best_times: dict[str, int] = {}
         self._cursor: Cursor | None = None
         self._ended = self._is_fork = False
 
@@ -229,6 +232,8 @@ class MlirRLEnv(gymnasium.Env[Observation, int]):
             measurement = step.measurement.result()
             root_ns = self.roots.of(self._benchmark, measurement)
             earned = rewards.episode_return(measurement, root_ns)
+            if (ns := measurement.time_ns) and not measurement.simulated:
+                self._best_times[self._benchmark.name] = min(ns, self._best_times.get(self._benchmark.name, ns))
             reward, self._paid = reward + earned - self._paid, earned
             self._ended |= measurement.status != "ok"
             info |= {"benchmark": self._benchmark.name, "schedule": str(cursor.plan.schedule)}
@@ -254,7 +259,10 @@ class MlirRLEnv(gymnasium.Env[Observation, int]):
             return Pending(legal, last, None)
         if self.simulator:
             return Pending(legal, last, done(self.simulator.measure(cursor.plan, Target(self._machine, threads))))
-        return Pending(legal, last, self.meter.submit(cursor.plan, threads))
+        best_ns = self._best_times.get(self._benchmark.name)
+        return Pending(
+            legal, last, self.meter.submit(cursor.plan, threads, cutoff_ns=best_ns and _LOSER_OVER_BEST * best_ns)
+        )
 
     def _with_mask(self, info: dict[str, Any]) -> dict[str, Any]:
         if self.menu.feature_version > 1:

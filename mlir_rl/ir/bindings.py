@@ -72,8 +72,10 @@ def place(location: ir.Location, origin: str) -> str:
     return origin
 
 
-def run_passes(root: ir.Module | ir.Operation, pipeline: str) -> None:
-    PassManager.parse(f"{root.operation.name}({pipeline})", root.context).run(root.operation)
+def run_passes(root: ir.Module | ir.Operation, pipeline: str, verify: bool = True) -> None:
+    manager = PassManager.parse(f"{root.operation.name}({pipeline})", root.context)
+    manager.enable_verifier(verify)
+    manager.run(root.operation)
 
 
 def run_transform(payload: ir.Operation, body: str) -> None:

@@ -31,7 +31,7 @@ class Effort(NamedTuple):
     """The part of `limits.patience_seconds` that it waits for a slowed core."""
 
 
-QUICK = Effort(0.015, 3, 0.08, 0.02)
+QUICK = Effort(0.003, 3, 0.02, 0.02)
 ROOT = Effort(0.05, 5, 0.25, 0.25)
 CAREFUL = Effort(0.1, 7, 0.6, 1)
 _TURNS = 5

@@ -3,7 +3,7 @@ import pytest
 
 import mlir_rl
 from mlir_rl import MlirRLError, Program
-from mlir_rl.compiler.executable import compiling
+from mlir_rl.compiler.objects import compiling
 from mlir_rl.compiler.pipeline import apply_schedule, lower
 from mlir_rl.machine import Target, host
 from mlir_rl.schedule.schedule import Plan

@@ -19,7 +19,7 @@ on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="it names x86
 
 SELECTS_IN_A_REDUCTION = """
 from mlir_rl import Program, Schedule
-from mlir_rl.compiler import executable, pipeline
+from mlir_rl.compiler import executable
 from mlir_rl.machine import Machine, Target
 from mlir_rl.ir.builder import Builder
 from mlir_rl.schedule.schedule import Plan
@@ -31,10 +31,7 @@ for combiner in ("maximumf", "minimumf", "maxnumf", "addf"):
     body = ["arith.cmpf ogt, %a, %b", "arith.select %t0, %b, %c", "arith.mulf %t1, %c", f"arith.{combiner} %out, %t2"]
     program = Program.from_text(build.text(build.generic("a,a,->", [a, b, k], start, body)))
     plan = Plan.of(program, Schedule.parse("operation_0: vectorize(d0=2)"))
-    with executable.compiling("test"):
-        scheduled = pipeline.apply_schedule(plan.state, Target(machine))
-        pipeline.lower(scheduled)
-        print(bool(executable.load(scheduled.module, machine, False).raw_lookup(pipeline.ENTRY)))
+    print(bool(executable.Executable(plan.state, Target(machine))))
 """
 ON_TWO_THREADS = """
 import ctypes, os, sys

@@ -5,7 +5,7 @@ import pytest
 
 import mlir_rl
 from mlir_rl import Program
-from mlir_rl.compiler.executable import compiling
+from mlir_rl.compiler.objects import compiling
 from mlir_rl.compiler.pipeline import apply_schedule
 from mlir_rl.ir.builder import Builder
 from mlir_rl.machine import Target, host

@@ -26,7 +26,9 @@ def behaviour(tree):
     """Without loops of one trip, and the order in which the register tile is unrolled."""
     nodes = [node for node in tree.nodes if not isinstance(node, For) or node.trips > 1]
     loops = [node for node in nodes if isinstance(node, For)]
-    others = [(type(node), sum(each in loops for each in nodes[:n])) for n, node in enumerate(nodes) if node not in loops]
+    others = [
+        (type(node), sum(each in loops for each in nodes[:n])) for n, node in enumerate(nodes) if node not in loops
+    ]
     assert {kind for kind, _ in others} >= {Microkernel}
     producers = [node.tree.tag for node in nodes if isinstance(node, Producer)]
     return loops, sorted(others, key=str), producers, tree.kernel[:2], set(tree.copies.values())
@@ -39,7 +41,9 @@ def programs():
 
 
 def test_the_layers_of_a_blas_kernel_are_chosen_from_the_inside_out():
-    steps = "vectorize(d1=16, d0=6) interchange(d1, d0) tile(d0=48, d1=256, d2=128) pack(0) tile(d1=256, d2=128) pack(1)"
+    steps = (
+        "vectorize(d1=16, d0=6) interchange(d1, d0) tile(d0=48, d1=256, d2=128) pack(0) tile(d1=256, d2=128) pack(1)"
+    )
     cursor = written(MATMUL, f"fuse(operation_0) {steps} stop")
     assert cursor.done
     assert str(cursor.plan.schedule) == (
