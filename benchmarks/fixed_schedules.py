@@ -1,5 +1,7 @@
 """The best single schedule for each family: chosen from a grid on the validation split, and timed on eval."""
 
+import math
+import statistics
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import product
@@ -7,6 +9,7 @@ from itertools import product
 from mlir_rl.benchmarks.benchmark import Benchmark
 from mlir_rl.benchmarks.sources import select
 from mlir_rl.cli.output import print_table
+from mlir_rl.env.rewards import episode_return
 from mlir_rl.errors import ScheduleError
 from mlir_rl.evaluation.scores import geomean, score
 from mlir_rl.measure.meter import Meter
@@ -42,7 +45,12 @@ def planned(benchmark: Benchmark, text: str) -> Plan:
 
 
 def speedup(benchmarks: Sequence[Benchmark], text: str, meter: Meter, careful: bool) -> float:
-    return geomean(score([(each, planned(each, text)) for each in benchmarks], meter, 1, text, careful)) or 0.0
+    """The grid is judged by rewards, as a policy is in training."""
+    plans = [planned(each, text) for each in benchmarks]
+    if careful:
+        return geomean(score(plans, meter, 1, text)) or 0.0
+    found = [future.result() for future in [meter.submit(plan) for plan in plans]]
+    return math.exp(statistics.fmean(episode_return(each, each.root_ns) for each in found))
 
 
 def main() -> None:

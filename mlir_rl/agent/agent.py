@@ -13,6 +13,7 @@ from mlir_rl.agent import checkpoint
 from mlir_rl.agent.cost_model import CostNetwork
 from mlir_rl.agent.policy import Policy
 from mlir_rl.agent.rollout import finished, playing
+from mlir_rl.cost.model import shipped_model
 from mlir_rl.env.actions import ActionTable, menu_of, spaces_of
 from mlir_rl.env.vector import MlirRLVectorEnv
 from mlir_rl.env.versions import VERSIONS, observer_for
@@ -39,7 +40,10 @@ class Agent:
 
     @classmethod
     def untrained(cls, menu: Menu, hidden: int) -> "Agent":
-        return cls(Policy(observer_for(menu, host()).shapes, len(ActionTable(menu)), hidden), CostNetwork(), menu)
+        """With a random policy, and the shipped cost model."""
+        policy, cost_model = Policy(observer_for(menu, host()).shapes, len(ActionTable(menu)), hidden), CostNetwork()
+        cost_model.take(shipped_model().parameters)
+        return cls(policy, cost_model, menu)
 
     @classmethod
     def restored(cls, path: Path, saved: dict[str, Any], menu: Menu) -> "Agent":
@@ -48,13 +52,13 @@ class Agent:
             with torch.random.fork_rng(devices=[]):  # the caller's draws go on as if nothing had happened
                 agent = cls.untrained(menu, saved["hidden"])
             agent.load(saved)
-        except (RuntimeError, KeyError, TypeError):
+        except (RuntimeError, LookupError, TypeError, ValueError, AttributeError):
             raise MlirRLError(f"{path}: its weights do not fit the network that it describes") from None
         return agent
 
     def load(self, saved: dict[str, Any]) -> None:
         self.policy.load_state_dict(saved["policy"])
-        self.cost_model.load_state_dict(saved["cost_model"])
+        self.cost_model.take([each.numpy() for each in saved["cost_model"].values()])
 
     def contents(self) -> dict[str, Any]:
         return {

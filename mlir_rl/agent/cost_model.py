@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from mlir_rl.cost.features import COLUMNS, TERMS, rows_of
@@ -13,6 +14,7 @@ from mlir_rl.machine import Target
 from mlir_rl.schedule.state import State
 
 _HIDDEN = 96
+_GAIN_EXPONENT, _RANKING_MARGIN, _RANKING_WEIGHT = 6, 0.04, 4
 
 
 class Timings(NamedTuple):
@@ -42,6 +44,12 @@ class CostNetwork(nn.Module):
         self.float()  # as the rows are, whatever the caller's default type
         self.model = CostModel([each.detach().numpy() for each in self.parameters()])  # views, which follow training
 
+    def take(self, parameters: Sequence[NDArray[np.float32]]) -> None:
+        """A model of an earlier release has no weights for the later columns."""
+        first, *others = parameters
+        padded = np.pad(first, ((0, 0), (0, COLUMNS - first.shape[1])))
+        self.load_state_dict(dict(zip(self.state_dict(), map(torch.from_numpy, (padded, *others)), strict=True)))
+
     def forward(self, rows: Tensor) -> Tensor:
         """The cycles of each nest."""
         hidden = self.second(self.first(rows[:, TERMS:]).relu()).relu()
@@ -53,8 +61,21 @@ class CostNetwork(nn.Module):
         cycles = self(torch.cat([each.rows for each in programs])).split([len(each.rows) for each in programs])
         losses = []
         for timings, nests in zip(programs, cycles, strict=True):
-            totals = torch.full_like(timings.log_times, CALL_CYCLES).index_add(0, timings.owners, nests)
-            errors, weights = totals.log() - timings.log_times, (-0.7 * timings.log_times).softmax(0)
-            centered = errors - errors @ weights
-            losses.append(((centered**2 + 0.05**2).sqrt() - 0.05) @ weights)
+            totals = torch.full_like(timings.log_times, CALL_CYCLES).index_add(0, timings.owners, nests).log()
+            losses.append(_ratio_loss(totals, timings.log_times) + _ranking_loss(totals, timings.log_times))
         return torch.stack(losses).mean()
+
+
+def _ratio_loss(guesses: Tensor, log_times: Tensor) -> Tensor:
+    """It keeps simulated rewards to the scale of measured ones."""
+    errors, weights = guesses - log_times, (-0.7 * log_times).softmax(0)
+    centered = errors - errors @ weights
+    return ((centered**2 + 0.05**2).sqrt() - 0.05) @ weights
+
+
+def _ranking_loss(guesses: Tensor, log_times: Tensor) -> Tensor:
+    """Logistic, on each pair. As in LambdaRank, a pair counts by how much it matters to the top of the list."""
+    gains = (_GAIN_EXPONENT * (log_times.min() - log_times)).exp()
+    weights = (gains[:, None] - gains).relu()
+    penalties = nn.functional.softplus(guesses[:, None] - guesses, beta=1 / _RANKING_MARGIN)
+    return _RANKING_WEIGHT * (weights * penalties).sum() / (weights.sum() + 1e-6)

@@ -20,13 +20,16 @@ class PPOConfig:
     benchmarks_per_update: int = 8
     episodes_per_benchmark: int = 4
     """Episodes of one benchmark are judged against each other, since speedups differ far more between benchmarks."""
+    temperature: float = 0.2
+    """An episode this far below the best of its group in return is worth 1/e of it. Slow ones all count about alike,
+    so that the policy is not scared off choices, such as a cache tile, that pay only once they are made well."""
     batches_ahead: int = 0
     """Batches that are being measured during an update. They keep many workers busy, but come from an older policy."""
     epochs: int = 4
     minibatch_size: int = 128
     clip_coef: float = 0.2
     gae_lambda: float = 0.95
-    ent_coef: float = 0.02
+    ent_coef: float = 0.2
     """It falls linearly to zero over the run."""
     vf_coef: float = 0.5
     max_grad_norm: float = 1.0
@@ -51,12 +54,13 @@ class PPOConfig:
                 )
 
 
-def centered_rewards(rollout: Rollout, group_size: int) -> NDArray[np.float64]:
-    """With the mean return of the other episodes of a benchmark taken from each episode's last reward."""
-    rewards, returns = rollout.rewards.copy(), rollout.returns
-    for start in range(0, len(returns), group_size):
-        if len(group := returns[start : start + group_size]) > 1:
-            rewards[-1, start : start + group_size] -= (group.sum() - group) / (len(group) - 1)
+def judged_rewards(rollout: Rollout, config: PPOConfig) -> NDArray[np.float64]:
+    """Each episode's rewards, changed so that they add up to how much better it is than the others of its benchmark."""
+    rewards, returns, size = rollout.rewards.copy(), rollout.returns, config.episodes_per_benchmark
+    for start in range(0, len(returns), size):
+        if len(group := returns[start : start + size]) > 1:
+            worth = np.exp((group - group.max()) / config.temperature)
+            rewards[-1, start : start + size] += worth - worth.mean() - group
     return rewards
 
 
@@ -79,7 +83,7 @@ def update(
     random: torch.Generator,
 ) -> dict[str, float]:
     """One round of PPO. `progress` runs from 0 to 1 over the training run."""
-    rewards = centered_rewards(rollout, config.episodes_per_benchmark)
+    rewards = judged_rewards(rollout, config)
     advantages = torch.from_numpy(advantages_of(rollout, rewards, config.gae_lambda))
     returns = advantages + torch.from_numpy(rollout.values[rollout.decided])
     advantages = (advantages - advantages.mean()) / (advantages.std(correction=0) + 1e-3)

@@ -4,7 +4,7 @@ import math
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Generator, Iterator, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from concurrent.futures import Future
 from dataclasses import astuple, dataclass
 from itertools import cycle, islice, repeat
 from random import Random
@@ -23,7 +23,7 @@ from mlir_rl.measure.leases import own_core
 from mlir_rl.measure.meter import Meter
 from mlir_rl.process import uninterrupted
 from mlir_rl.schedule.schedule import Plan
-from mlir_rl.search.driver import Batches, Budget, Search, Waits, known_plans
+from mlir_rl.search.driver import Batches, Budget, Search, Waits, known_plans, run_together
 from mlir_rl.search.evolution import evolutionary
 from mlir_rl.search.space import Space
 
@@ -95,6 +95,9 @@ class Teacher:
         self.studied = [_Studied(name, Machine(*machine), threads) for name, machine, threads in saved["studied"]]
         self._settled, self.measurements = saved["settled"], saved["measurements"]
         self._optimizer.load_state_dict(saved["optimizer"])
+        for parameter, state in list(self._optimizer.state.items()):
+            if state["exp_avg"].shape != parameter.shape:  # the cost model of an earlier release had fewer columns
+                del self._optimizer.state[parameter]
         self._random.setstate(saved["random"])
 
     def rounds(self) -> Iterator[dict[str, float]]:
@@ -103,7 +106,7 @@ class Teacher:
         for studied in dict.fromkeys(self.studied):
             if studied.name in by_name:
                 self._read_cache(by_name[studied.name], studied)
-        for _ in self._studies():
+        for _ in run_together(map(self._study, self._unstudied()), 2 + self._meter.workers):
             if len(self.studied) % _PROGRAMS_PER_ROUND == 0 or len(self.studied) == self.config.programs:
                 yield {name: statistics.fmean(values) for name, values in self._metrics.items()}
                 self._metrics.clear()
@@ -112,24 +115,6 @@ class Teacher:
             with own_core(), uninterrupted():
                 self._update(1 - number / count)
         self._settled = len(self.studied)
-
-    def _studies(self) -> Iterator[None]:
-        """Several at once, so that the workers measure for some while this process thinks for another."""
-        waiting = self._unstudied()[::-1]
-        running: dict[Waits, list[Future[Measurement]]] = {}
-        while waiting or running:
-            while waiting and len(running) < 2 + self._meter.workers:
-                running[self._study(waiting.pop())] = []
-            unfinished = [future for futures in running.values() for future in futures if not future.done()]
-            ready = (each for each, futures in running.items() if not futures or any(f.done() for f in futures))
-            study = next(ready, None)
-            if study is None:
-                wait(unfinished, return_when=FIRST_COMPLETED)
-            elif (futures := next(study, None)) is not None:
-                running[study] = futures
-            else:
-                del running[study]
-                yield
 
     def _unstudied(self) -> list[Benchmark]:
         """Searches end out of order, so those that a resumed run has done are not simply the first."""

@@ -7,15 +7,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mlir_rl.cost.estimate import Flow, TreeCost, tree_costs
+from mlir_rl.cost.traffic import CACHE_LINE, Footprint, footprint
 from mlir_rl.machine import Machine, Target
 from mlir_rl.schedule.state import State
-from mlir_rl.schedule.tree import For, LoopTree
+from mlir_rl.schedule.tree import For, LoopTree, Prefetch
 
 TERMS = 4
 """A row starts with the tree's cycles of arithmetic and of memory, its share of them, and its fixed cycles."""
 _ACCESSES = 3
 _ACCESS_COLUMNS = 16
-COLUMNS = 10 + 25 + _ACCESSES * _ACCESS_COLUMNS
+_STREAM_COLUMNS = 9
+COLUMNS = 10 + 25 + _ACCESSES * _ACCESS_COLUMNS + 8 + _ACCESSES * _STREAM_COLUMNS
+"""New columns go last, since a model from an earlier release reads the first ones alone."""
 
 
 def rows_of(state: State, target: Target) -> NDArray[np.float32]:
@@ -95,9 +98,55 @@ def _of_tree(tree: LoopTree, flows: tuple[Flow, ...], machine: Machine) -> list[
     inputs = [flow for flow in flows if flow.access in compute.inputs]
     inputs.sort(key=lambda flow: (lane_loop not in flow.access.loops, -flow.moved.touched))
     outer = next((level for level in reversed(levels) if not level.reduction), None)
-    for flow in [flows[0], *inputs[:1], *inputs[1:][-1:]]:
+    described = [flows[0], *inputs[:1], *inputs[1:][-1:]]
+    for flow in described:
         row += _of_access(tree, flow, inner, outer, machine)
-    return row + [0.0] * _ACCESS_COLUMNS * (_ACCESSES - 1 - len(inputs))
+    row += [0.0] * _ACCESS_COLUMNS * (_ACCESSES - len(described))
+
+    loaded = [vectors if lane_loop in flow.access.loops else 1 for flow in inputs]
+    free = machine.vector_registers - rows * vectors - min(sum(loaded), 1 + rows)
+    uses = [extent / (-(-extent // size) * size) for extent, size in zip(compute.extents, sizes, strict=True)]
+    row += [
+        math.tanh(free / 2),
+        min(0, free) / machine.vector_registers,
+        min(1, rows * vectors / 8),
+        math.prod(uses),
+        width % lanes > 0,
+        _log(math.prod([level.trips for level in levels[-3:-2]])),
+        _log(outer.trips if outer else 1),
+        outer is not None and outer.loop == lane_loop,
+    ]
+    for flow in described:
+        row += _of_stream(tree, flow, outer, machine)
+    return row + [0.0] * _STREAM_COLUMNS * (_ACCESSES - len(described))
+
+
+def _of_stream(tree: LoopTree, flow: Flow, outer: For | None, machine: Machine) -> list[float]:
+    """What one register tile reads of an access over its whole reduction, and whether the next tile reads that again."""
+    access, panel, (l1, l2, _) = flow.access, list(tree.kernel.sizes), machine.caches
+    step = footprint(access, panel)
+    for level in (each for each in tree.loops if each.accumulating):
+        panel[level.loop] = level.span
+    whole = footprint(access, panel)
+    if copy := tree.copies.get(access):
+        whole = Footprint(
+            int(whole.bytes), 1, 0, math.prod([panel[loop] for loop in access.loops]) * access.element_bytes
+        )
+    reuses = math.prod(
+        [size / panel[loop] for loop, size in enumerate(copy.tile if copy else ()) if loop not in access.loops]
+    )
+    distances = (node.distance for node in tree.nodes if isinstance(node, Prefetch) and node.access == access)
+    return [
+        _fit(whole.bytes, l1),
+        _fit(whole.crowding, l1),
+        _fit(whole.crowding, l2),
+        _log(whole.runs) / 2,
+        _log(step.runs),
+        step.run % CACHE_LINE > 0,
+        outer is not None and outer.loop not in access.loops,
+        _log(reuses) / 2,
+        next((0.5 + _log(distance) / 2 for distance in distances), 0),
+    ]
 
 
 def _of_access(tree: LoopTree, flow: Flow, inner: For | None, outer: For | None, machine: Machine) -> list[float]:

@@ -32,7 +32,11 @@ class CostModel(NamedTuple):
         return float((np.hypot(terms[:, 0], terms[:, 1]) * rows[:, 2] + rows[:, 3]).sum()) + CALL_CYCLES
 
 
+def read_model(path: Path) -> CostModel:
+    with np.load(path) as arrays:
+        return CostModel(list(arrays.values()))
+
+
 @cache
 def shipped_model() -> CostModel:
-    with np.load(SHIPPED_PATH) as arrays:
-        return CostModel(list(arrays.values()))
+    return read_model(SHIPPED_PATH)

@@ -2,10 +2,11 @@
 
 import math
 import time
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import NamedTuple
 
 from mlir_rl.errors import ScheduleError
@@ -157,6 +158,20 @@ class Search:
         best_ns = self.best.time_ns
         patience = max(_LEAST_PATIENCE_SECONDS, _GIVE_UP_OVER_BEST * best_ns / 1e9)
         return self._meter.submit(plan, self.space.menu.threads, False, _CUTOFF_OVER_BEST * best_ns, patience)
+
+
+def run_together(searches: Iterable["Waits"], count: int) -> Iterator[None]:
+    """Keep `count` going, so that workers measure for some while this process thinks for another. Yields as each ends."""
+    waiting, running = iter(searches), dict["Waits", list[Future[Measurement]]]()
+    while running := running | {search: [] for search in islice(waiting, count - len(running))}:
+        ready = (each for each, futures in running.items() if not futures or any(f.done() for f in futures))
+        if (search := next(ready, None)) is None:
+            wait([future for futures in running.values() for future in futures], return_when=FIRST_COMPLETED)
+        elif (futures := next(search, None)) is not None:
+            running[search] = futures
+        else:
+            del running[search]
+            yield
 
 
 def remembered(program: Program, meter: Meter, threads: int) -> list[Plan]:

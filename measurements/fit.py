@@ -1,0 +1,70 @@
+"""Fit the shipped cost model to the train split of every archive."""
+
+import argparse
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from random import Random
+
+import numpy as np
+import torch
+from tqdm import tqdm, trange
+
+from measurements.collect import archives
+from mlir_rl.agent.agent import load_agent
+from mlir_rl.agent.checkpoint import SHIPPED
+from mlir_rl.agent.cost_model import CostNetwork, Timings
+from mlir_rl.cost.model import SHIPPED_PATH
+from mlir_rl.env.actions import menu_of
+from mlir_rl.ir.program import Program
+from mlir_rl.ir.screening import Generated
+from mlir_rl.machine import Machine, Target
+from mlir_rl.measure.archive import Record
+from mlir_rl.registry import presets
+from mlir_rl.search.driver import known_plans
+
+_PROGRAMS_PER_STEP = 24
+
+
+def timings_of(record: Record, machine: Machine) -> Timings:
+    known = known_plans(Program.from_text(Generated(record.code), name=record.name), list(record.times_ns.items()))
+    return Timings.of([(plan.state, ns) for plan, ns in known], Target(machine, record.threads))
+
+
+def released_network() -> CostNetwork:
+    """It learned from 36,000 measurements on an AMD Zen 5, which no archive holds, so fitting starts from it."""
+    return load_agent(SHIPPED, menu_of(presets()["MlirRL-v0"], 1)).cost_model
+
+
+def fit(network: CostNetwork, programs: Sequence[Timings], steps: int, lr: float, weight_decay: float) -> None:
+    """Weights decay towards where they started, so that what the archives do not cover is kept."""
+    optimizer, random = torch.optim.Adam(network.parameters(), lr, fused=True), Random(0)
+    starts = [each.detach().clone() for each in network.parameters()]
+    for step in trange(steps, desc="Fitting", leave=False):
+        rate = optimizer.param_groups[0]["lr"] = lr * (1 - step / steps)
+        optimizer.zero_grad()
+        network.loss(random.sample(programs, min(_PROGRAMS_PER_STEP, len(programs)))).backward()  # type: ignore[no-untyped-call]
+        torch.nn.utils.clip_grad_norm_(network.parameters(), 1.0)
+        optimizer.step()
+        for parameter, start in zip(network.parameters(), starts, strict=True):
+            parameter.detach().lerp_(start, rate * weight_decay)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", default="", metavar="REGEX", help="of the CPUs' names")
+    parser.add_argument("--steps", type=int, default=2000)
+    parser.add_argument("--lr", type=float, default=2e-3)
+    parser.add_argument("--weight-decay", type=float, default=1.0)
+    parser.add_argument("--out", type=Path, default=SHIPPED_PATH)
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    chosen = (archive for archive in archives() if re.search(options.only, archive.machine.key))
+    records = [(each, archive.machine) for archive in chosen for each in archive.records if each.split == "train"]
+    programs = [timings_of(*pair) for pair in tqdm(records, "Reading", leave=False)]
+    fit(network := released_network(), programs, options.steps, options.lr, options.weight_decay)
+    np.savez(options.out, *network.model.parameters)
+
+
+if __name__ == "__main__":
+    main()
