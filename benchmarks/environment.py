@@ -1,29 +1,26 @@
 """How fast the environment steps, measures and starts, on one core."""
 
-import argparse
 import os
 import statistics
 import subprocess
 import sys
 import time
-from concurrent.futures import Future
 from contextlib import closing
-from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
 import gymnasium as gym
 import numpy as np
 import torch
 
 from mlir_rl.agent.agent import load_agent
-from mlir_rl.agent.rollout import walk
-from mlir_rl.benchmarks.roots import record
+from mlir_rl.agent.checkpoint import SHIPPED
+from mlir_rl.agent.rollout import finished, playing
 from mlir_rl.cli.output import print_table
 from mlir_rl.env.environment import MlirRLEnv
+from mlir_rl.env.vector import MlirRLVectorEnv
 from mlir_rl.machine import usable_cores
-from mlir_rl.measure.job import Measurement
 
-ID = "mlir_rl:MlirRL-v0"
+ID = "mlir_rl:MlirRL-v1"
 START = f"""
 import time
 start = time.perf_counter()
@@ -33,33 +30,33 @@ print(time.perf_counter() - start)
 """
 
 
-def steps_per_second(seconds: float = 5) -> float:
-    """Random masked steps through `gym.make`'s wrappers, resets included, with measuring left out."""
-    unmeasured: Future[Measurement] = Future()
-    unmeasured.set_result(Measurement("ok", 1, root_ns=1))
-    with closing(gym.make(ID)) as wrapped:
-        env: Any = wrapped.unwrapped
-        env.meter.submit = lambda *_: unmeasured
-        for benchmark in env.benchmarks:
-            wrapped.reset(options={"benchmark": benchmark.name})
+def simulated_per_second(machine: str, episodes: int = 2000) -> tuple[float, float]:
+    """Random masked episodes through `gym.make`'s wrappers, and their steps."""
+    with gym.make(ID, measure="simulated", machine=machine) as env:
+        for benchmark in cast(MlirRLEnv, env.unwrapped).benchmarks:
+            env.reset(seed=0, options={"benchmark": benchmark.name})
         random, steps, start = np.random.default_rng(0), 0, time.perf_counter()
-        while time.perf_counter() - start < seconds:
-            legal = env.action_masks().nonzero()[0]
-            if wrapped.step(legal[int(random.random() * len(legal))])[2]:
-                wrapped.reset()
-            steps += 1
-        return steps / (time.perf_counter() - start)
+        for _ in range(episodes):
+            (_, info), ended = env.reset(), False
+            while not ended:
+                legal = info["action_mask"].nonzero()[0]
+                *_, ended, _, info = env.step(legal[int(random.random() * len(legal))])
+                steps += 1
+        seconds = time.perf_counter() - start
+        return episodes / seconds, steps / seconds
 
 
-def policy_episodes_per_second(path: Path, episodes: int = 200) -> float:
-    with closing(gym.make(ID, split="validation", cache=False)) as wrapped:
-        env, policy = cast(MlirRLEnv, wrapped.unwrapped), load_agent(path).policy
-        record(env.benchmarks, env.meter)
-        random, checked, start = torch.Generator().manual_seed(0), 0, time.perf_counter()
-        for number in range(episodes):
-            (episode,) = walk(policy, [env.start(env.benchmarks[number % len(env.benchmarks)])], random)
-            checked += env.measure(episode.cursor.plan).result().status == "ok"
-        return checked / (time.perf_counter() - start)
+def policy_episodes_per_second(measure: str, rounds: int) -> float:
+    """The shipped policy's samples, in a vector environment, with the policy's own time included."""
+    with closing(
+        cast(MlirRLVectorEnv, gym.make_vec(ID, 44, lockstep=True, split="validation", cache=False, measure=measure))
+    ) as envs:
+        env, policy, random = envs.envs[0], load_agent(SHIPPED).policy, torch.Generator().manual_seed(0)
+        names = [benchmark.name for benchmark in env.benchmarks]
+        finished(playing(policy, envs, names, random))  # it times the roots
+        start = time.perf_counter()
+        endings = [each for _ in range(rounds) for each in finished(playing(policy, envs, names, random)).endings]
+        return sum(each["status"] == "ok" for each in endings) / (time.perf_counter() - start)
 
 
 def cache_hit_seconds() -> float:
@@ -69,22 +66,27 @@ def cache_hit_seconds() -> float:
         for _ in range(200):
             env.reset(options={"benchmark": env.benchmarks[1].name})
             env.apply("fuse(operation_0)")
+            env.apply("vectorize(d1=16, d0=4)")
             start = time.perf_counter()
-            if env.apply("vectorize(d1=16, d0=4)")[4]["cached"]:
+            if env.apply("stop")[4]["cached"]:
                 times.append(time.perf_counter() - start)
         return statistics.median(times)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("checkpoint", type=Path, help="checkpoint.pt of a finished `python train.py`")
-    options = parser.parse_args()
     os.sched_setaffinity(0, usable_cores()[:1])
     torch.set_num_threads(1)
     starts = [float(subprocess.check_output([sys.executable, "-c", START])) for _ in range(5)]
     rows = [
-        ("steps a second, unmeasured", f"{steps_per_second():,.0f}"),
-        ("uncached, checked episodes a second", f"{policy_episodes_per_second(options.checkpoint):.1f}"),
+        *(
+            (
+                f"simulated random episodes and steps a second, machine={name}",
+                "{:.0f}, {:.0f}".format(*simulated_per_second(name)),
+            )
+            for name in ("host", "random")
+        ),
+        ("simulated episodes of the policy a second", f"{policy_episodes_per_second('simulated', 40):.0f}"),
+        ("uncached, checked episodes of the policy a second", f"{policy_episodes_per_second('local', 5):.1f}"),
         ("last step on a cache hit (ms)", f"{cache_hit_seconds() * 1e3:.2f}"),
         ("import, gym.make and reset (s)", f"{statistics.median(starts):.2f}"),
     ]

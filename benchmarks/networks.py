@@ -7,7 +7,6 @@ import os
 import re
 import sys
 import tempfile
-import timeit
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
@@ -18,14 +17,16 @@ from torch._inductor import config as inductor
 
 import mlir_rl
 from benchmarks.torch_networks import NETWORKS
+from mlir_rl.baselines.contender import TURN_SECONDS
 from mlir_rl.benchmarks.primitives import EINSUM_TREES, einsum_tree
 from mlir_rl.cli.output import print_table
 from mlir_rl.evaluation.standing import CAP, standing
 from mlir_rl.importers.einsum import Tree, parse_einsum
 from mlir_rl.measure.leases import own_core
+from mlir_rl.measure.timing import least_ns
 from mlir_rl.units import duration
 
-ROUNDS, CALLS = 12, 3
+ROUNDS = 9
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
 
 
@@ -71,7 +72,7 @@ def compare(case: Case, budget: float) -> tuple[float, ...]:
     times = [math.inf] * len(calls)
     for _ in range(ROUNDS):
         with own_core():
-            turns = [min(timeit.repeat(call, repeat=CALLS, number=1)) for call in calls]
+            turns = [least_ns(call, TURN_SECONDS) / 1e9 for call in calls]
         times = list(map(min, times, turns))
     return tuple(times)
 

@@ -12,6 +12,8 @@ from tqdm import tqdm
 from mlir_rl.benchmarks.sources import from_folder, select
 from mlir_rl.benchmarks.splits import SPLITS
 from mlir_rl.env.environment import MlirRLEnv
+from mlir_rl.schedule.cursor import Cursor
+from mlir_rl.schedule.schedule import Plan
 
 HAZARDS = Path(__file__).parents[1] / "tests" / "fixtures" / "hazards"
 
@@ -27,10 +29,10 @@ def main() -> None:
     drawn = [random.choice(suite if number % 4 else hazards) for number in range(options.episodes)]
     drawn.sort(key=lambda benchmark: benchmark.name)  # a worker keeps the inputs of its latest programs
     statuses: Counter[str] = Counter()
-    with gym.make("mlir_rl:MlirRL-v0", threads=options.threads, cache=False) as wrapped:
+    with gym.make("mlir_rl:MlirRL-v1", threads=options.threads, cache=False) as wrapped:
         env = cast(MlirRLEnv, wrapped.unwrapped)
-        plans = [env.start(benchmark).finish_randomly(random) for benchmark in drawn]
-        for plan, future in zip(tqdm(plans), [env.measure(plan) for plan in plans], strict=True):
+        plans = [Cursor(Plan.of(benchmark.program), env.menu).finish_randomly(random) for benchmark in drawn]
+        for plan, future in zip(tqdm(plans), [env.meter.submit(plan, options.threads) for plan in plans], strict=True):
             measurement = future.result()
             statuses[measurement.status] += 1
             if measurement.status != "ok":

@@ -36,7 +36,7 @@ def play(seeds: Sequence[int], episodes: int, threads: int) -> Iterator[Episode]
         files = [Path(folder, f"random_{seed}.mlir") for seed in seeds]
         for file, program in zip(files, programs.values(), strict=True):
             file.write_text(program.text)
-        with gym.make("mlir_rl:MlirRL-v0", files=files, threads=threads, cache=False) as env:
+        with gym.make("mlir_rl:MlirRL-v1", files=files, threads=threads, cache=False) as env:
             for file, (seed, program) in zip(files, programs.items(), strict=True):
                 random = Random(seed)
                 for _ in range(episodes):

@@ -56,7 +56,7 @@ def main() -> None:
     this, statuses, workers, stretch = psutil.Process(), Counter[str](), set(), max(1, episodes // _STRETCHES)
     with tempfile.TemporaryDirectory() as folder:
         files = write_programs(Path(folder))
-        env = cast(MlirRLEnv, gym.make("mlir_rl:MlirRL-v0", files=files, cache=False).unwrapped)
+        env = cast(MlirRLEnv, gym.make("mlir_rl:MlirRL-v1", files=files, cache=False).unwrapped)
         with closing(env), ThreadPoolExecutor(env.meter.workers) as players:
             for first in range(0, episodes, stretch):
                 most = np.zeros((2, 2))

@@ -76,7 +76,7 @@ class Simulated:
 
 def busy_workers(seconds: float, workers: int, batches_ahead: int) -> float:
     """How many are measuring, on average, while the default trainer runs."""
-    with closing(gym.make("mlir_rl:MlirRL-v0")) as wrapped, tempfile.TemporaryDirectory() as folder:
+    with closing(gym.make("mlir_rl:MlirRL-v1")) as wrapped, tempfile.TemporaryDirectory() as folder:
         env = cast(MlirRLEnv, wrapped.unwrapped)
         env.meter = Meter(False, workers, None, partial(Simulated, seconds))
         record(env.benchmarks, env.meter)

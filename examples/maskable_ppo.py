@@ -3,7 +3,7 @@
 import gymnasium as gym
 from sb3_contrib import MaskablePPO
 
-with gym.make("mlir_rl:MlirRL-v0", suite="primitives") as env:
+with gym.make("mlir_rl:MlirRL-v1", suite="primitives") as env:
     model = MaskablePPO("MultiInputPolicy", env, n_steps=64, seed=0).learn(128)  # a real run takes 100,000 steps
 
     observation, info = env.reset(seed=0)

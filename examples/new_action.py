@@ -17,7 +17,7 @@ class BlockReductions(mlir_rl.Action):
 
 mlir_rl.from_einsum("ik,kj->ij", {"i": 96, "k": 200, "j": 160}).save("product.mlir")
 
-with gym.make("mlir_rl:MlirRL-v0", files=["product.mlir"], actions=["block_reductions", "vectorize"]) as env:
+with gym.make("mlir_rl:MlirRL-v1", files=["product.mlir"], actions=["block_reductions", "vectorize"]) as env:
     env.reset()
     assert env.unwrapped.action_masks()[0]
     env.step(0)

@@ -2,8 +2,10 @@
 
 import math
 import os
-from dataclasses import dataclass, fields
-from typing import Self
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, fields, replace
 
 from mlir_rl.errors import MlirRLError
 
@@ -28,14 +30,26 @@ class Limits:
     """For a slowed core to recover, in a reported figure. A root waits 25% of this, and a reward 2%."""
 
     @classmethod
-    def in_force(cls) -> Self:
-        """The defaults, and over them what the environment sets."""
+    def in_force(cls) -> "Limits":
+        """Those that have been applied, or else the defaults and over them what the environment sets."""
+        if applied := _APPLIED.get():
+            return replace(applied)
         texts = {each.name: os.environ.get(variable(each.name), "").strip() for each in fields(cls)}
         return cls(**{name: _checked(variable(name), text) for name, text in texts.items() if text})
 
-    def as_environment(self) -> dict[str, str]:
-        """What puts these in force, here and in child processes."""
-        return {variable(name): repr(_checked(f"limits.{name}", value)) for name, value in vars(self).items()}
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """In force on this thread, for the length of a block. Child processes are handed them."""
+        for name, value in vars(self).items():
+            _checked(f"limits.{name}", value)
+        token = _APPLIED.set(self)
+        try:
+            yield
+        finally:
+            _APPLIED.reset(token)
+
+
+_APPLIED: ContextVar[Limits | None] = ContextVar("limits", default=None)
 
 
 def variable(name: str) -> str:

@@ -13,9 +13,10 @@ import pytest
 import torch
 
 from mlir_rl.cli.main import main
-from mlir_rl.env.actions import default_menu
+from mlir_rl.env.actions import menu_of
 from mlir_rl.ir.program import Program
 from mlir_rl.machine import host
+from mlir_rl.registry import DEFAULT_ID, presets
 from mlir_rl.schedule.cursor import Cursor
 from mlir_rl.schedule.schedule import Plan
 
@@ -63,12 +64,14 @@ def hazard(name):
     return Program.from_file(FIXTURES / "hazards" / f"{name}.mlir")
 
 
-def menu(threads=1):
-    return default_menu(threads)
+def menu(threads=1, id_=DEFAULT_ID):
+    return menu_of(presets()[id_], threads)
 
 
-def random_plan(program, seed, threads=1):
-    return Cursor(Plan.of(program), menu(threads)).finish_randomly(Random(seed))
+def random_plan(program, seed, threads=1, id_=None):
+    """Without an id, seeds take turns at v0 and v1, whose masks allow different schedules."""
+    id_ = id_ or f"MlirRL-v{seed % 2}"
+    return Cursor(Plan.of(program), menu(threads, id_)).finish_randomly(Random(seed))
 
 
 def arguments_for(program, seed=0):

@@ -14,7 +14,7 @@ def test_importing_loads_neither_torch_nor_mlir():
 
 
 def test_an_episode_never_imports_torch(matmul_file):
-    code = f"import gymnasium\nenv = gymnasium.make('mlir_rl:MlirRL-v0', files=[{str(matmul_file)!r}])\nenv.reset()"
+    code = f"import gymnasium\nenv = gymnasium.make('mlir_rl:MlirRL-v1', files=[{str(matmul_file)!r}])\nenv.reset()"
     modules = modules_after(f"{code}\nenv.unwrapped.apply('vectorize(d1=16)')\nenv.unwrapped.apply('stop')")
     assert "mlir" in modules
     assert "torch" not in modules

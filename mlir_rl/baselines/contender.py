@@ -5,25 +5,22 @@ A system is a module with `prepare(case)`, which gives a `Runner` for each way i
 
 import math
 import signal
-import socket
-import subprocess
 import sys
-import timeit
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from importlib import import_module
-from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from mlir_rl.baselines.problem import Problem
+from mlir_rl.child import Child, ChildDiedError, connect_to_parent
 from mlir_rl.machine import usable_cores
 from mlir_rl.measure.leases import child_environment, current_cores, own_core, pin
+from mlir_rl.measure.timing import least_ns
 
 TURN_SECONDS = 0.03
-_BATCH_SECONDS = 2e-4
 _TOLERANCES = {"f16": (4e-3, 1e-3), "bf16": (3e-2, 1e-2)}
 _ENVIRONMENT = {
     # A system that allocates its result on each call should not pay for fresh pages each time.
@@ -61,16 +58,9 @@ class Contender:
     """Stopped between its turns, so that no idle thread of it spins while another is timed."""
 
     def __init__(self, module: str, threads: int) -> None:
-        ours, theirs = socket.socketpair()
         counts = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "TVM_NUM_THREADS"), str(threads))
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-c", f"from {__name__} import serve; serve()", module, str(theirs.fileno())],
-                stdout=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                env={**child_environment(), **_ENVIRONMENT, **counts},
-            )
-        self._connection = Connection(ours.detach())
+        command = [sys.executable, "-c", f"from {__name__} import serve; serve()", module]
+        self._process = Child(command, child_environment() | _ENVIRONMENT | counts)
 
     def prepare(self, case: Case) -> None:
         """Compile or tune, and check the answer."""
@@ -83,18 +73,15 @@ class Contender:
         return self._ask(seconds)
 
     def close(self) -> None:
-        self._process.kill()
-        self._process.wait()
-        self._connection.close()
+        self._process.close()
 
     def _ask(self, request: Case | float) -> Any:
-        self._process.send_signal(signal.SIGCONT)
+        self._process.signal(signal.SIGCONT)
         try:
-            self._connection.send(request)
-            answer = self._connection.recv()
-        except (EOFError, OSError):
-            raise ContenderError("its process died") from None
-        self._process.send_signal(signal.SIGSTOP)
+            answer = self._process.ask(request)
+        except ChildDiedError as death:
+            raise ContenderError(f"its process died {death}") from None
+        self._process.signal(signal.SIGSTOP)
         if isinstance(answer, ContenderError):
             raise answer
         return answer
@@ -115,7 +102,7 @@ def least_in_turns(turns: Mapping[str, Turn], rounds: int, threads: int) -> dict
 
 
 def serve() -> None:
-    system, connection = import_module(sys.argv[1]), Connection(int(sys.argv[2]))
+    system, connection = import_module(sys.argv[1]), connect_to_parent()
     runners: dict[str, Runner] = {}
     while True:
         request = connection.recv()
@@ -124,7 +111,7 @@ def serve() -> None:
                 runners = _checked(system.prepare(request), request)
                 connection.send(None)
             else:
-                connection.send({name: _least_ns(runner.call, request) for name, runner in runners.items()})
+                connection.send({name: least_ns(runner.call, request) for name, runner in runners.items()})
         except Exception as error:
             connection.send(ContenderError(f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"))
 
@@ -135,10 +122,3 @@ def _checked(runners: dict[str, Runner], case: Case) -> dict[str, Runner]:
         got = runner.fetch(runner.call())
         np.testing.assert_allclose(got, case.expected, relative, absolute * np.abs(case.expected).max())
     return runners
-
-
-def _least_ns(call: Callable[[], Any], seconds: float) -> float:
-    timer = timeit.Timer(call)
-    once = min(timer.repeat(2, 1))
-    number = max(1, int(_BATCH_SECONDS / once))
-    return min(timer.repeat(max(2, int(seconds / once / number)), number)) / number * 1e9

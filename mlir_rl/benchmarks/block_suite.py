@@ -10,7 +10,7 @@ from mlir_rl.benchmarks.layers import NCHW, image_shape
 from mlir_rl.benchmarks.operator_suite import ATTENTION, CONVOLUTIONS, DEPTHWISE, LAYOUTS, LINEAR, RESOLUTIONS, TOKENS
 from mlir_rl.benchmarks.operators import finished
 from mlir_rl.benchmarks.splits import Sized, Splits, dealt, sample
-from mlir_rl.ir.builder import Builder, Value
+from mlir_rl.ir.builder import Builder, TensorValue
 
 _WIDTHS = (96, 128, 192, 256, 384, 512, 640, 1024, 1280)
 # t is time and x, y are sites; a to f are colours; i to n are spins; p, q are sources or momenta.
@@ -73,7 +73,7 @@ def _depthwise_convolutions() -> Iterator[Sized]:
         yield size**2 * channels * window**2, finished(build, layers.relu6(build, result), *name)
 
 
-def _normalized(build: Builder, layout: str, image: Value) -> Value:
+def _normalized(build: Builder, layout: str, image: TensorValue) -> TensorValue:
     return layers.scale_and_shift(build, image, 1 if layout == NCHW else 3)
 
 
@@ -108,7 +108,7 @@ def _contractions() -> Iterator[Sized]:
 
 def _contraction(terms: list[str], sizes: dict[str, int]) -> str:
     """Each term's result is the first operand of the next. Results are written to arguments."""
-    build, carried = Builder("f64", "memref"), list[Value]()
+    build, carried = Builder("f64", "memref"), list[TensorValue]()
     for term in terms:
         operands = term.replace("->", ",").split(",")[len(carried) :]
         *inputs, output = (build.argument(*(sizes[letter] for letter in operand)) for operand in operands)

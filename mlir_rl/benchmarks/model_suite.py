@@ -7,7 +7,7 @@ from mlir_rl.benchmarks.benchmark import Benchmark
 from mlir_rl.benchmarks.layers import NCHW
 from mlir_rl.benchmarks.operators import finished
 from mlir_rl.benchmarks.splits import Splits
-from mlir_rl.ir.builder import Builder, Value
+from mlir_rl.ir.builder import Builder, TensorValue
 
 _CLASSES = 1000
 # (image resolution, tokens). The eval split has the sizes that these networks are known at.
@@ -34,7 +34,7 @@ def model_suite() -> Splits:
     }
 
 
-def resnet18(build: Builder, image: Value) -> Value:
+def resnet18(build: Builder, image: TensorValue) -> TensorValue:
     image = layers.relu(build, _conv(build, image, 64, 7, 2))
     image = layers.pool(build, NCHW, "max", _padded(build, image, 3, -float("inf")), 3, 2)
     for channels in RESNET_CHANNELS:
@@ -45,7 +45,7 @@ def resnet18(build: Builder, image: Value) -> Value:
     return layers.linear(build, _mean_of_pixels(build, image), _CLASSES)
 
 
-def mobilenet_v2(build: Builder, image: Value) -> Value:
+def mobilenet_v2(build: Builder, image: TensorValue) -> TensorValue:
     image = layers.relu6(build, _conv(build, image, 32, 3, 2))
     for expansion, channels, repeats, first_stride in MOBILENET_STAGES:
         for stride in (first_stride, *[1] * (repeats - 1)):
@@ -56,7 +56,7 @@ def mobilenet_v2(build: Builder, image: Value) -> Value:
     return layers.linear(build, _mean_of_pixels(build, layers.relu6(build, _conv(build, image, 1280, 1))), _CLASSES)
 
 
-def vgg16(build: Builder, image: Value) -> Value:
+def vgg16(build: Builder, image: TensorValue) -> TensorValue:
     for channels, repeats in VGG_STAGES:
         for _ in range(repeats):
             image = layers.relu(build, _conv(build, image, channels, 3))
@@ -67,7 +67,7 @@ def vgg16(build: Builder, image: Value) -> Value:
     return layers.linear(build, features, _CLASSES)
 
 
-def encoder_layer(build: Builder, value: Value, heads: int) -> Value:
+def encoder_layer(build: Builder, value: TensorValue, heads: int) -> TensorValue:
     tokens, width = value.shape
     projections = (build.reshaped(layers.linear(build, value, width), tokens, heads, width // heads) for _ in range(3))
     mixed = layers.attention(build, *(layers.transpose(build, each, 1, 0, 2) for each in projections))
@@ -77,7 +77,7 @@ def encoder_layer(build: Builder, value: Value, heads: int) -> Value:
     return layers.layer_norm(build, layers.add(build, value, layers.linear(build, wide, width)))
 
 
-def _classifier(network: Callable[[Builder, Value], Value], resolution: int) -> Benchmark:
+def _classifier(network: Callable[[Builder, TensorValue], TensorValue], resolution: int) -> Benchmark:
     build = Builder(has_weights=True)
     return finished(build, network(build, build.argument(1, 3, resolution, resolution)), network.__name__, resolution)
 
@@ -87,14 +87,14 @@ def _encoder(tokens: int) -> Benchmark:
     return finished(build, encoder_layer(build, build.argument(tokens, 512), heads=8), "encoder_layer", tokens)
 
 
-def _conv(build: Builder, image: Value, filters: int, window: int, stride: int = 1) -> Value:
+def _conv(build: Builder, image: TensorValue, filters: int, window: int, stride: int = 1) -> TensorValue:
     return layers.bias(build, layers.conv(build, NCHW, _padded(build, image, window), filters, window, stride), 1)
 
 
-def _padded(build: Builder, image: Value, window: int, number: float = 0.0) -> Value:
+def _padded(build: Builder, image: TensorValue, window: int, number: float = 0.0) -> TensorValue:
     return build.padded(image, (0, 0, window // 2, window // 2), number)
 
 
-def _mean_of_pixels(build: Builder, image: Value) -> Value:
+def _mean_of_pixels(build: Builder, image: TensorValue) -> TensorValue:
     total = build.generic("nchw->nc", [image], build.filled(image.shape[:2]), ["arith.addf %a, %out"])
     return build.map([total], f"arith.mulf %a, {build.constant(1 / (image.shape[2] * image.shape[3]))}")

@@ -2,10 +2,10 @@
 
 from mlir_rl.benchmarks import layers
 from mlir_rl.benchmarks.benchmark import Benchmark
-from mlir_rl.ir.builder import Builder, Value
+from mlir_rl.ir.builder import Builder, TensorValue
 
 
-def finished(build: Builder, result: Value, *name: object) -> Benchmark:
+def finished(build: Builder, result: TensorValue, *name: object) -> Benchmark:
     suffix = [] if build.element == "f32" else [build.element]
     return Benchmark("_".join(map(str, [*name, *suffix])), build.text(result))
 
@@ -82,5 +82,5 @@ def row_sum(*shape: int) -> Benchmark:
     return finished(build, layers.row_sum(build, build.argument(*shape)), "row_sum", *shape)
 
 
-def _image(build: Builder, layout: str, batch: int, channels: int, size: int) -> Value:
+def _image(build: Builder, layout: str, batch: int, channels: int, size: int) -> TensorValue:
     return build.argument(*layers.image_shape(layout, batch, channels, size, size))

@@ -10,7 +10,7 @@ from mlir_rl.benchmarks.benchmark import Benchmark
 from mlir_rl.benchmarks.layers import NCHW, NHWC, image_shape
 from mlir_rl.benchmarks.operators import finished
 from mlir_rl.benchmarks.primitive_suite import TRANSPOSABLE, UNARIES, named
-from mlir_rl.ir.builder import Builder, Value, letters
+from mlir_rl.ir.builder import Builder, TensorValue, letters
 
 Extents = tuple[int, ...]
 _Drawn = tuple[Extents, Callable[[], Benchmark]]
@@ -101,7 +101,7 @@ def _epilogue(random: Random) -> tuple[str, ...]:
     return (random.choice(("bias", "bias", "bias", "norm")), *["add"] * (random.random() < 0.2), *activations)
 
 
-def _ended(build: Builder, value: Value, epilogue: tuple[str, ...], axis: int, *name: object) -> Benchmark:
+def _ended(build: Builder, value: TensorValue, epilogue: tuple[str, ...], axis: int, *name: object) -> Benchmark:
     for step in epilogue:
         if step in ("bias", "norm"):
             value = (layers.bias if step == "bias" else layers.scale_and_shift)(build, value, axis)

@@ -28,10 +28,10 @@ def execute(options: argparse.Namespace) -> None:
         from mlir_rl.evaluation import record, subjects
         from mlir_rl.evaluation.evaluate import Protocol, evaluate
         from mlir_rl.evaluation.report import write_report
-        from mlir_rl.evaluation.tables import Run
+        from mlir_rl.evaluation.tables import TrainingRun
 
     path: Path = options.path
-    runs = [] if path.is_dir() else [Run(path.stem, path.stem, [], record.read_evaluation(path))]
+    runs = [] if path.is_dir() else [TrainingRun(path.stem, path.stem, [], record.read_evaluation(path))]
     checkpoints = sorted(path.rglob(checkpoint.FILE_NAME), key=lambda each: (len(str(each)), each))
     if not runs and not checkpoints:
         raise MlirRLError(f"{path}: it holds no run, since there is no {checkpoint.FILE_NAME} in or below it")
@@ -48,7 +48,7 @@ def execute(options: argparse.Namespace) -> None:
                 stored.replace(stored.with_name(f"evaluation-{subjects.digest(stored)[:8]}.json"))
             evaluation.write(stored)
         name = folder.resolve().name if folder == path else str(folder.relative_to(path))
-        runs.append(Run(name, _setting(folder), checkpoint.load(file).get("curve", []), evaluation))
+        runs.append(TrainingRun(name, _setting(folder), checkpoint.load(file).get("curve", []), evaluation))
     files = write_report(runs, out)
     if options.json:
         print_json([str(file) for file in files])

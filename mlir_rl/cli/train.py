@@ -30,7 +30,7 @@ from mlir_rl.evaluation import summary as summaries
 from mlir_rl.evaluation.plots import learning_curves, save_png
 from mlir_rl.files import packaged
 from mlir_rl.locks import locked
-from mlir_rl.process import environment, sigterm_interrupts
+from mlir_rl.process import sigterm_interrupts
 from mlir_rl.registry import DEFAULT_ID, presets
 from mlir_rl.units import between, times
 
@@ -57,7 +57,7 @@ def task(raw: DictConfig) -> float:
         raise MlirRLError(f"episodes must be a whole number of at least 0, not {config.episodes:g}")
     if not 0 <= (config.warmup or 0) < 1e9:
         raise MlirRLError(f"warmup must be at least 0 and below 1e9, not {config.warmup:g}")
-    with sigterm_interrupts(), environment(config.limits.as_environment()), _alone_in(folder):
+    with sigterm_interrupts(), config.limits.applied(), _alone_in(folder):
         summary = _run(config, folder)
     _print_summary(summary)
     print(f"The checkpoint, logs, learning curve and {summaries.FILE_NAME} are in {folder}")

@@ -13,7 +13,7 @@ import numpy as np
 from ml_dtypes import bfloat16
 
 from mlir_rl.compiler.buffers import Array, address_of, aligned_empty
-from mlir_rl.compiler.executable import Binding
+from mlir_rl.compiler.executable import BoundCall
 from mlir_rl.ir.signature import Buffer, Signature
 
 Call = Callable[..., Any]
@@ -50,7 +50,7 @@ def as_tensor(array: Array) -> Any:
 
 
 def direct_call(
-    signature: Signature, idle: list[Binding], places: Sequence[int], on_tensors: bool, warned: bool, otherwise: Call
+    signature: Signature, idle: list[BoundCall], places: Sequence[int], on_tensors: bool, warned: bool, otherwise: Call
 ) -> Call:
     """Takes arguments and `out=`, and runs on a binding that it borrows from `idle`.
 

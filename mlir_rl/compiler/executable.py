@@ -17,7 +17,7 @@ from mlir_rl.machine import Target
 from mlir_rl.schedule.state import State
 
 
-class Binding(NamedTuple):
+class BoundCall(NamedTuple):
     run: Callable[[], None]
     """Raises a `KernelError` for a bad index or a division by zero."""
     cells: memoryview
@@ -38,7 +38,7 @@ class Executable:
         self.workspace_bytes, self.keeps_weights = scheduled.workspace_bytes, scheduled.keeps_weights
         self._offsets = list(accumulate(scheduled.slots[:-1], initial=0))
 
-    def bind(self, buffers: Sequence[Array | None]) -> Binding:
+    def bind(self, buffers: Sequence[Array | None]) -> BoundCall:
         """To the signature's buffers and the workspace, all dense. Buffers given as None are left open."""
         *addresses, workspace = (0 if buffer is None else buffer.ctypes.data for buffer in buffers)
         table = np.array(addresses + [workspace + offset for offset in self._offsets], np.uintp)
@@ -47,7 +47,7 @@ class Executable:
         vars(run)["kept_alive"] = (self, table, buffers)  # `run` may outlive the binding
         if self._faults.causes:
             run = partial(self._run_checked, run, ctypes.c_int32.from_address(int(table[-1])))
-        return Binding(run, table.data, places)
+        return BoundCall(run, table.data, places)
 
     def _run_checked(self, run: Callable[[], None], fault: ctypes.c_int32) -> None:
         run()

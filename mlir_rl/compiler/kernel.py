@@ -12,7 +12,7 @@ import numpy as np
 
 from mlir_rl.compiler.buffers import Array, Recipe, aligned_empty, seeded
 from mlir_rl.compiler.direct_call import Call, as_numpy, as_tensor, direct_call, is_tensor
-from mlir_rl.compiler.executable import Binding, Executable
+from mlir_rl.compiler.executable import BoundCall, Executable
 from mlir_rl.errors import MlirRLError
 from mlir_rl.ir.program import Program
 from mlir_rl.ir.signature import Buffer
@@ -56,7 +56,7 @@ class _Caller:
         self._kernel, self._executable = weakref.ref(kernel), executable
         self._origin, self._signature = kernel.program.origin, kernel.program.signature
         self._weights = _weights_of(kernel.program)
-        self._idle: list[Binding] = []
+        self._idle: list[BoundCall] = []
         """A call takes one for as long as it runs, so that neither threads nor signal handlers share a workspace."""
         self._warned = False
 
@@ -92,7 +92,7 @@ class _Caller:
             self._idle.append(binding)
         return results[0] if len(results) == 1 else tuple(results)
 
-    def _borrow(self) -> Binding:
+    def _borrow(self) -> BoundCall:
         with suppress(IndexError):
             return self._idle.pop()
         arguments, results = ([None] * len(each) for each in (self._signature.arguments, self._signature.results))
@@ -100,7 +100,7 @@ class _Caller:
         workspace.fill(0)
         return self._executable.bind([*arguments, *self._weights, *results, workspace])
 
-    def _prepare_direct_call(self, binding: Binding, on_tensors: bool) -> None:
+    def _prepare_direct_call(self, binding: BoundCall, on_tensors: bool) -> None:
         if kernel := self._kernel():
             key = (on_tensors, self._warned)
             if key not in kernel._direct_calls:

@@ -34,7 +34,7 @@ def advance(emit: Emitter, pointer: str, count: Integer, element: str) -> str:
     return emit.op(f"llvm.getelementptr {pointer}[{offset}] : (!llvm.ptr, i64) -> !llvm.ptr, {stored_type(element)}")
 
 
-class Buffer(NamedTuple):
+class StridedPointer(NamedTuple):
     pointer: str
     strides: tuple[int, ...]
     """In elements, for each dimension of the tensor."""
@@ -60,7 +60,7 @@ class View:
     """Whether whole vectors may be loaded and stored, past their last lane."""
 
     @classmethod
-    def of(cls, emit: Emitter, tile: RegisterTile, buffer: Buffer, access: Access) -> "View":
+    def of(cls, emit: Emitter, tile: RegisterTile, buffer: StridedPointer, access: Access) -> "View":
         position = buffer.position(access)
         offset = emit.add(origin_offset(emit, position.strides, tile.origin), position.offset)
         reach = sum(size * abs(stride) for size, stride in zip(access.tensor.shape, buffer.strides, strict=True))

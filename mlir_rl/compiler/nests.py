@@ -8,7 +8,7 @@ from typing import NamedTuple
 from mlir_rl.compiler.cells import RegisterTile, origin_offset
 from mlir_rl.compiler.emitter import Emitter, Integer, Value
 from mlir_rl.compiler.faults import WORD_TYPE
-from mlir_rl.compiler.memory import Buffer, View, advance
+from mlir_rl.compiler.memory import StridedPointer, View, advance
 from mlir_rl.compiler.microkernel import MicrokernelWriter
 from mlir_rl.compiler.packing import PackedLayout
 from mlir_rl.compiler.place import LoopWriter, Place
@@ -48,11 +48,11 @@ def write_function(
     scratch memory, and one to memory that is kept between calls, of which others use the first `kept_bytes`. If it can
     fault, it takes the word for that last. The keys of `in_place` are read from the outputs that they map to.
     """
-    buffers: dict[Tensor, Buffer | Value] = {}
+    buffers: dict[Tensor, StridedPointer | Value] = {}
     arguments = []
     for number, (tensor, layout) in enumerate(strides.items()):
         argument = f"%a{number}"
-        buffers[tensor] = Value(argument, tensor.element) if layout is None else Buffer(argument, layout)
+        buffers[tensor] = Value(argument, tensor.element) if layout is None else StridedPointer(argument, layout)
         arguments.append(f"{argument}: {tensor.element if layout is None else '!llvm.ptr {llvm.noalias}'}")
     buffers |= {tensor: buffers[output] for tensor, output in in_place.items()}
     writer = _GroupWriter(group, target, kept_bytes)
@@ -119,7 +119,7 @@ class _TreeWriter:
             dims = zip(access.indices, access.tensor.shape, strict=True)
             shape = [tree.tile[index.loop] if index.loop in bound else size for index, size in dims]
             pointer = self.group.allocate(math.prod(shape) * element_bytes(access.type), place)
-            buffer = Buffer(pointer, row_major_strides(shape))
+            buffer = StridedPointer(pointer, row_major_strides(shape))
             first = origin_offset(self.emit, buffer.position(access).strides, own.starts)
             buffers[access.tensor] = buffer._replace(
                 pointer=advance(self.emit, pointer, self.emit.scale(first, -1), access.type)

@@ -6,7 +6,7 @@ from itertools import groupby
 
 from mlir_rl.compiler.cells import RegisterTile, power_of_two_above
 from mlir_rl.compiler.emitter import Emitter, Integer, Value
-from mlir_rl.compiler.memory import Buffer, View, advance
+from mlir_rl.compiler.memory import StridedPointer, View, advance
 from mlir_rl.compiler.place import LoopWriter, Place
 from mlir_rl.ir.expr import Access, element_bytes
 from mlir_rl.schedule.tree import For, Microkernel
@@ -52,7 +52,7 @@ class PackedLayout:
         """Read the input in the order of its memory, a register tile at a time."""
         access, kernel = self._access, self._kernel
         source = place.buffers[access.tensor]
-        assert isinstance(source, Buffer)
+        assert isinstance(source, StridedPointer)
         lane_loop = kernel.vector_loop if kernel.vector_loop in access.loops else self._contiguous_loop()
 
         def copy(place: Place, _: list[Value]) -> list[Value]:

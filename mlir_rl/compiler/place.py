@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from mlir_rl.compiler.emitter import Emitter, Integer, Value
-from mlir_rl.compiler.memory import Buffer
+from mlir_rl.compiler.memory import StridedPointer
 from mlir_rl.ir.expr import Access, Tensor
 from mlir_rl.schedule.tree import For
 
@@ -18,7 +18,7 @@ class Place:
     """With `starts`, the part of each loop that is left to run here."""
     sizes: tuple[int, ...]
     """The static length of each loop that has been cut down to its register tile."""
-    buffers: Mapping[Tensor, Buffer | Value]
+    buffers: Mapping[Tensor, StridedPointer | Value]
     distances: Mapping[tuple[int, int | None], Integer] = field(default_factory=dict)
     """How far each enclosing level has come, by its loop and band."""
     packed: Mapping[Access, str] = field(default_factory=dict)

@@ -34,7 +34,7 @@ STEPS_PER_OP = 256
 _LOSER_OVER_BEST = 3
 """A kernel that is this much slower than the best so far is timed by its first run alone."""
 
-Step = tuple[Observation, float, bool, bool, dict[str, Any]]
+StepResult = tuple[Observation, float, bool, bool, dict[str, Any]]
 
 
 class Pending(NamedTuple):
@@ -162,10 +162,10 @@ class MlirRLEnv(gymnasium.Env[Observation, int]):
         self._steps_left = STEPS_PER_OP * len(program.operations)
         return self._observer.observe(self._cursor), self._with_mask({"benchmark": benchmark.name})
 
-    def step(self, action: int) -> Step:
+    def step(self, action: int) -> StepResult:
         return self.end_step(self.begin_step(action))
 
-    def apply(self, text: str) -> Step:
+    def apply(self, text: str) -> StepResult:
         """Apply one whole transformation, such as `tile(d0=32, d1=64)`, in place of any that is half decided.
 
         A tag before it moves on to that op. Text that is malformed or illegal here raises, and changes nothing.
@@ -223,7 +223,7 @@ class MlirRLEnv(gymnasium.Env[Observation, int]):
         before = cursor.plan
         return self._pending(before, legal=self._choose(cursor, action) or cursor.done)
 
-    def end_step(self, step: Pending) -> Step:
+    def end_step(self, step: Pending) -> StepResult:
         cursor = self._running()
         reward = 0.0 if step.legal else rewards.ILLEGAL_ACTION_REWARD
         info: dict[str, Any] = {"illegal_action": not step.legal}

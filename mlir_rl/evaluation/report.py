@@ -12,7 +12,7 @@ from mlir_rl.evaluation import plots, tables
 from mlir_rl.evaluation.means import pytorch_means
 from mlir_rl.evaluation.record import Row
 from mlir_rl.evaluation.standing import CAP
-from mlir_rl.evaluation.tables import Run
+from mlir_rl.evaluation.tables import TrainingRun
 from mlir_rl.files import write_text
 from mlir_rl.ir.program import Program
 from mlir_rl.machine import Target, host
@@ -27,7 +27,7 @@ class _Details(NamedTuple):
     op_counts: OpCountDiff
 
 
-def write_report(runs: Sequence[Run], folder: Path) -> list[Path]:
+def write_report(runs: Sequence[TrainingRun], folder: Path) -> list[Path]:
     runs = list(map(_with_capped_means, runs))
     details = {run.name: [_details(row, run) for row in run.evaluation.benchmarks] for run in runs}
     curves = defaultdict(list)
@@ -59,13 +59,13 @@ def write_report(runs: Sequence[Run], folder: Path) -> list[Path]:
     return [page, *(path for path, rows in sheets.items() if rows)]
 
 
-def _with_capped_means(run: Run) -> Run:
+def _with_capped_means(run: TrainingRun) -> TrainingRun:
     """A stored mean may have no cap and no worst case, but its rows give both."""
     means = {"pytorch_over_ours": pytorch_means(run.evaluation.benchmarks)}
     return run._replace(evaluation=run.evaluation.model_copy(update=means))
 
 
-def _details(row: Row, run: Run) -> _Details:
+def _details(row: Row, run: TrainingRun) -> _Details:
     plan = Plan.of(Program.from_text(row.program, name=f"{run.name}: {row.name}"), Schedule.parse(row.schedule))
     diff = op_count_diff(plan, Target(host(), run.evaluation.threads)) if row.status == "ok" else ()
     return _Details(row, render_all(plan.state), diff)

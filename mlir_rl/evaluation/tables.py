@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 from mlir_rl.evaluation.record import Evaluation
 from mlir_rl.files import replacing
 
-Record = dict[str, Any]
+TableRow = dict[str, Any]
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
-class Run(NamedTuple):
+class TrainingRun(NamedTuple):
     name: str
     setting: str
     """Runs with the same one are seeds of one experiment."""
@@ -21,13 +21,13 @@ class Run(NamedTuple):
     evaluation: Evaluation
 
 
-def curve_rows(runs: Sequence[Run]) -> Iterator[Record]:
+def curve_rows(runs: Sequence[TrainingRun]) -> Iterator[TableRow]:
     for run in runs:
         for tried, mean in run.curve:
             yield {"run": run.name, "setting": run.setting, "schedules_tried": tried, "speedup": math.exp(mean)}
 
 
-def family_rows(runs: Sequence[Run]) -> Iterator[Record]:
+def family_rows(runs: Sequence[TrainingRun]) -> Iterator[TableRow]:
     for run in runs:
         for family, means in run.evaluation.speedups.items():
             beside = run.evaluation.pytorch_over_ours.get(family)
@@ -36,7 +36,7 @@ def family_rows(runs: Sequence[Run]) -> Iterator[Record]:
                     yield {"run": run.name, "setting": run.setting, "family": family, "figure": figure, **dict(mean)}
 
 
-def benchmark_rows(runs: Sequence[Run]) -> Iterator[Record]:
+def benchmark_rows(runs: Sequence[TrainingRun]) -> Iterator[TableRow]:
     for run in runs:
         for row in run.evaluation.benchmarks:
             speedups, calls = row.speedups(), row.calls
@@ -56,7 +56,7 @@ def benchmark_rows(runs: Sequence[Run]) -> Iterator[Record]:
             }
 
 
-def write_csv(path: Path, rows: Sequence[Record]) -> None:
+def write_csv(path: Path, rows: Sequence[TableRow]) -> None:
     with replacing(path) as draft, draft.open("w", newline="", encoding="utf-8") as file:
         writer = csv.writer(file)
         writer.writerows([list(rows[0]), *([_as_text(cell) for cell in row.values()] for row in rows)])

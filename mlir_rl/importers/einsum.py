@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mlir_rl.errors import ProgramError
-from mlir_rl.ir.builder import Builder, Value
+from mlir_rl.ir.builder import Builder, TensorValue
 from mlir_rl.ir.program import Program
 from mlir_rl.ir.signature import DTYPES
 
@@ -40,7 +40,7 @@ def from_einsum(expression: str, sizes: Sequence[int] | Mapping[Any, int], dtype
     build = Builder(_element(dtype))
     arguments = [build.argument(*_shape(leaf, extents)) for leaf in tree.leaves]
 
-    def value(node: Tree) -> Value:
+    def value(node: Tree) -> TensorValue:
         if not node.children:
             return arguments[node.argument]
         inputs, shape = [value(child) for child in node.children], _shape(node, extents)

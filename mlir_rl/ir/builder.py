@@ -10,7 +10,7 @@ Shape = tuple[int, ...]
 _NEGATIVE_INFINITY = {"f32": "0xFF800000", "f64": "0xFFF0000000000000"}
 
 
-class Value(NamedTuple):
+class TensorValue(NamedTuple):
     name: str
     shape: Shape
     element: str
@@ -29,7 +29,7 @@ class Builder:
         """
         self._declared, self.element = element, element.removeprefix("u")
         self._kind, self._has_weights = kind, has_weights
-        self._arguments: list[Value] = []
+        self._arguments: list[TensorValue] = []
         self._lines: list[str] = []
 
     @property
@@ -37,14 +37,14 @@ class Builder:
         """The last letter of arith's ops on the element type."""
         return "f" if "f" in self.element else "i"
 
-    def argument(self, *shape: int) -> Value:
-        self._arguments.append(Value(f"%arg{len(self._arguments)}", shape, self._declared, self._kind))
+    def argument(self, *shape: int) -> TensorValue:
+        self._arguments.append(TensorValue(f"%arg{len(self._arguments)}", shape, self._declared, self._kind))
         return self._bitcast(self._arguments[-1], self.element)
 
-    def parameter(self, *shape: int) -> Value:
+    def parameter(self, *shape: int) -> TensorValue:
         return self.define(shape, "bufferization.alloc_tensor() : $T") if self._has_weights else self.argument(*shape)
 
-    def text(self, *results: Value) -> str:
+    def text(self, *results: TensorValue) -> str:
         results = tuple(self._bitcast(value, self._declared) for value in results)
         arguments = ", ".join(f"{value.name}: {value.type}" for value in self._arguments)
         lines = [*self._lines, f"return {_typed(results)}" if results else "return"]
@@ -53,19 +53,19 @@ class Builder:
             f"func.func @main({arguments}) -> ({', '.join(value.type for value in results)}) {{\n{body}}}\n"
         )
 
-    def define(self, shape: Shape, op: str) -> Value:
+    def define(self, shape: Shape, op: str) -> TensorValue:
         """Append an op with one result. `$T` in it stands for that result's type."""
-        value = Value(f"%{len(self._lines)}", shape, self.element)
+        value = TensorValue(f"%{len(self._lines)}", shape, self.element)
         self._lines.append(f"{value.name} = {op.replace('$T', value.type)}")
         return value
 
     def constant(self, number: float) -> str:
         return self.define((), f"arith.constant {self._literal(number)} : {self.element}").name
 
-    def splat(self, shape: Shape, number: float) -> Value:
+    def splat(self, shape: Shape, number: float) -> TensorValue:
         return self.define(shape, f"arith.constant dense<{self._literal(number)}> : $T")
 
-    def padded(self, value: Value, margins: Shape, number: float = 0.0) -> Value:
+    def padded(self, value: TensorValue, margins: Shape, number: float = 0.0) -> TensorValue:
         """With a margin at both ends of each axis."""
         if not any(margins):
             return value
@@ -75,7 +75,7 @@ class Builder:
         sides = f"low{list(margins)} high{list(margins)}"
         return self.define(shape, f"tensor.pad {value.name} {sides} {region} : {value.type} to $T")
 
-    def reshaped(self, value: Value, *shape: int) -> Value:
+    def reshaped(self, value: TensorValue, *shape: int) -> TensorValue:
         flat = (math.prod(shape),)
         if len(value.shape) > 1:
             value = self.define(
@@ -86,21 +86,23 @@ class Builder:
         sizes = f"output_shape {list(shape)}"
         return self.define(shape, f"tensor.expand_shape {value.name} [{_axes(shape)}] {sizes} : {value.type} into $T")
 
-    def empty(self, shape: Shape) -> Value:
+    def empty(self, shape: Shape) -> TensorValue:
         return self.define(shape, "tensor.empty() : $T")
 
-    def filled(self, shape: Shape, number: float = 0.0) -> Value:
+    def filled(self, shape: Shape, number: float = 0.0) -> TensorValue:
         return self.fill(self.empty(shape), number)
 
-    def fill(self, output: Value, number: float = 0.0) -> Value:
+    def fill(self, output: TensorValue, number: float = 0.0) -> TensorValue:
         return self._writing(
             output, f"linalg.fill ins({self.constant(number)} : {self.element}) outs({_typed([output])})"
         )
 
-    def named(self, op: str, inputs: Sequence[Value], output: Value, attributes: str = "") -> Value:
+    def named(self, op: str, inputs: Sequence[TensorValue], output: TensorValue, attributes: str = "") -> TensorValue:
         return self._writing(output, f"linalg.{op} {attributes}ins({_typed(inputs)}) outs({_typed([output])})")
 
-    def generic(self, subscripts: str, inputs: Sequence[Value], output: Value, body: Sequence[str]) -> Value:
+    def generic(
+        self, subscripts: str, inputs: Sequence[TensorValue], output: TensorValue, body: Sequence[str]
+    ) -> TensorValue:
         """`subscripts` are as in einsum. `body` is ops on `%a`, `%b`, ... and `%out`; each defines `%t0`, `%t1`, ...
 
         An op without a type gets the element type, and the last one is the result.
@@ -125,7 +127,7 @@ class Builder:
         ]
         return self._writing(output, "\n  ".join(lines))
 
-    def product(self, subscripts: str, inputs: Sequence[Value], start: Value) -> Value:
+    def product(self, subscripts: str, inputs: Sequence[TensorValue], start: TensorValue) -> TensorValue:
         """The product of `inputs`, summed over the loops that the output lacks, and added to `start`."""
         suffix, body, term = self.suffix, [], "%a"
         for name in letters(len(inputs))[1:]:
@@ -133,12 +135,12 @@ class Builder:
             term = f"%t{len(body) - 1}"
         return self.generic(subscripts, inputs, start, [*body, f"arith.add{suffix} %out, {term}"])
 
-    def map(self, inputs: Sequence[Value], *body: str) -> Value:
+    def map(self, inputs: Sequence[TensorValue], *body: str) -> TensorValue:
         """An elementwise op on inputs of one shape."""
         axes = letters(len(inputs[0].shape))
         return self.generic(f"{','.join([axes] * len(inputs))}->{axes}", inputs, self.empty(inputs[0].shape), body)
 
-    def _bitcast(self, value: Value, element: str) -> Value:
+    def _bitcast(self, value: TensorValue, element: str) -> TensorValue:
         if self._declared == self.element:
             return value
         type_ = value._replace(element=element).type
@@ -151,7 +153,7 @@ class Builder:
             return _NEGATIVE_INFINITY[self.element]
         return f"{number:.17e}" if self.suffix == "f" else str(int(number))
 
-    def _writing(self, output: Value, op: str) -> Value:
+    def _writing(self, output: TensorValue, op: str) -> TensorValue:
         if output.kind == "tensor":
             return self.define(output.shape, f"{op} -> $T")
         self._lines.append(op)
@@ -166,5 +168,5 @@ def _axes(shape: Shape) -> list[int]:
     return list(range(len(shape)))
 
 
-def _typed(values: Sequence[Value]) -> str:
+def _typed(values: Sequence[TensorValue]) -> str:
     return f"{', '.join(value.name for value in values)} : {', '.join(value.type for value in values)}"

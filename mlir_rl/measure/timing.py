@@ -2,6 +2,7 @@
 
 import math
 import time
+import timeit
 from collections.abc import Callable, Sequence
 from itertools import compress
 from typing import NamedTuple
@@ -10,6 +11,7 @@ _SHORTEST_UNREPEATED_NS = 2e6
 """Below this, a first run says more about cold caches than about the code."""
 _LONGEST_REPEATED_NS = 2e9
 """Above this, a disturbance is a small part of a run, and repeating it costs too much."""
+_BATCH_SECONDS = 2e-4
 _MOST_ROUNDS = 3
 _LEAST_CPU_SHARE = 0.95
 _CLOCK_SLACK_NS = 2000
@@ -122,6 +124,14 @@ def in_turns(sides: Sequence[tuple[Callable[[], Run], Run]], seconds: float, pat
         speedups.append(turns[0][-1] / turns[1][-1])
     root_ns, time_ns = map(min, turns)
     return Comparison(root_ns, time_ns, (min(speedups), max(speedups)) if len(speedups) > 1 else None)
+
+
+def least_ns(call: Callable[[], object], seconds: float) -> float:
+    """For a call from Python, as when we stand beside a peer. Short ones are timed in batches, to hide the clock's cost."""
+    timer = timeit.Timer(call)
+    once = min(timer.repeat(2, 1))
+    number = max(1, int(_BATCH_SECONDS / once))
+    return min(timer.repeat(max(2, int(seconds / once / number)), number)) / number * 1e9
 
 
 def is_loser(ns: int, cutoff_ns: float | None) -> bool:

@@ -28,7 +28,7 @@ class Packing(NamedTuple):
     """Whether the copy is of a whole constant, and so is made on the first call alone."""
 
 
-class Binding(NamedTuple):
+class BoundLoop(NamedTuple):
     """A producer's loop that covers only its host's tile, with one iteration for each `divisor` of the host's."""
 
     loop: int
@@ -41,7 +41,7 @@ class Site(NamedTuple):
 
     host: str
     level: int
-    binding: tuple[Binding, ...] = ()
+    binding: tuple[BoundLoop, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)

@@ -51,9 +51,13 @@ class Population:
                 :_KEPT_PER_STRUCTURE
             ]
 
+    def members(self) -> list[tuple[float, Plan]]:
+        """Each with its estimate."""
+        return [pair for kept in self._by_structure.values() for pair in kept]
+
     def best(self) -> Plan:
         """The schedule that looks fastest, or the root if there is no other."""
-        offers = (pair for kept in self._by_structure.values() for pair in kept if pair[1].schedule.steps)
+        offers = (pair for pair in self.members() if pair[1].schedule.steps)
         return min(offers, key=lambda pair: pair[0], default=(0, self._space.root))[1]
 
     def promising(self, search: Search, count: int) -> list[Plan]:

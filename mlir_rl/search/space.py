@@ -19,7 +19,7 @@ from mlir_rl.schedule.schedule import Plan, Step
 from mlir_rl.schedule.state import State
 from mlir_rl.schedule.transformation import WHOLE, Choice, Menu, Stage, Transformation
 
-Action = type[Transformation]
+TransformationKind = type[Transformation]
 _Chooser = Callable[[Choice], int]
 _FINISHES_TRIED = 4
 _STEP_PENALTY = 1.004
@@ -151,7 +151,7 @@ class Space:
                     plan = self._decided(plan, type(transformation), self._following(plan, transformation)) or plan
         return self.finished(plan)
 
-    def _repeated(self, plan: Plan, action: Action, chance: float = 1) -> Plan:
+    def _repeated(self, plan: Plan, action: TransformationKind, chance: float = 1) -> Plan:
         while action in self.menu.actions and self.random.random() < chance:
             if not (longer := self._decided(plan, action, self._fresh(plan, action))):
                 break
@@ -163,7 +163,7 @@ class Space:
         found = [each for _ in tries if (each := self._decided(plan, Vectorize, self._fresh(plan, Vectorize)))]
         return min(found, key=self.estimate) if found else plan.then(Stop())
 
-    def _decided(self, plan: Plan, action: Action, choose: _Chooser) -> Plan | None:
+    def _decided(self, plan: Plan, action: TransformationKind, choose: _Chooser) -> Plan | None:
         if action.refusal(plan.state) or not action.offered(plan.state, self.menu):
             return None
         decisions = action.decide(plan.state, self.menu)
@@ -174,7 +174,7 @@ class Space:
         except StopIteration as finished:
             return plan.then(finished.value)
 
-    def _fresh(self, plan: Plan, action: Action, parent: Plan | None = None) -> _Chooser:
+    def _fresh(self, plan: Plan, action: TransformationKind, parent: Plan | None = None) -> _Chooser:
         """Mostly leaves loops alone, and prefers tiles that the parent's register tile divides."""
         in_registers = action.stage == Stage.REGISTERS
         nest, neutral = plan.state.nest, 1 if in_registers else WHOLE

@@ -8,7 +8,7 @@ from dataclasses import replace
 from mlir_rl.ir.program import Program
 from mlir_rl.search.driver import Budget, Search
 from mlir_rl.tuning.blocks import Block, assemble, cut
-from mlir_rl.tuning.outcome import Outcome, compared
+from mlir_rl.tuning.outcome import Tuned, compared
 from mlir_rl.tuning.progress import Report
 from mlir_rl.tuning.single import Setting, guess
 
@@ -53,7 +53,7 @@ def timed_blocks(program: Program, setting: Setting) -> dict[Block, int]:
     return {block: len(block.places) * ns for block, root in roots.items() if (ns := root.result().time_ns)}
 
 
-def tune_blocks(program: Program, roots: dict[Block, int], setting: Setting, budget: Budget, report: Report) -> Outcome:
+def tune_blocks(program: Program, roots: dict[Block, int], setting: Setting, budget: Budget, report: Report) -> Tuned:
     meter, searches = setting.meter, list[_BlockSearch]()
     finishing = 2 + _COMPILE_SECONDS_PER_BLOCK * sum(len(block.places) for block in roots)
     searching = replace(budget, seconds=budget.seconds - min(0.4 * budget.seconds, finishing))
@@ -74,7 +74,7 @@ def tune_blocks(program: Program, roots: dict[Block, int], setting: Setting, bud
         meter.close()
     plan = assemble(program, {each.block: each.search.best.plan.schedule for each in searches})
     whole = compared(program, [plan], meter, setting.menu.threads, 0 if interrupted else budget.seconds)
-    return Outcome(whole, _count(searches), interrupted)
+    return Tuned(whole, _count(searches), interrupted)
 
 
 def _search(searches: Sequence[_BlockSearch], setting: Setting, budget: Budget) -> None:

@@ -16,7 +16,7 @@ _COMPARING_SHARE = 0.02
 """Of the budget, for each side."""
 
 
-class Outcome(NamedTuple):
+class Tuned(NamedTuple):
     best: Tried
     measurements: int
     interrupted: bool

@@ -12,7 +12,7 @@ from mlir_rl.schedule.transformation import Menu
 from mlir_rl.search.driver import Budget, Method, Search, Tried, remembered
 from mlir_rl.search.evolution import Population
 from mlir_rl.search.space import Guide, Space
-from mlir_rl.tuning.outcome import Outcome, compared
+from mlir_rl.tuning.outcome import Tuned, compared
 from mlir_rl.tuning.progress import Report
 
 _FINALISTS = 5
@@ -34,7 +34,7 @@ class Setting:
         return Space(program, self.menu, self.seed, self.meter.machine_for(program), self.guide)
 
 
-def tune_whole(program: Program, setting: Setting, budget: Budget, report: Report) -> Outcome:
+def tune_whole(program: Program, setting: Setting, budget: Budget, report: Report) -> Tuned:
     meter, threads = setting.meter, setting.menu.threads
     searching = replace(budget, seconds=_searching_seconds(budget.seconds))
     search = Search(setting.space(program), meter, searching, lambda: report(search.count, search.speedup))
@@ -46,16 +46,16 @@ def tune_whole(program: Program, setting: Setting, budget: Budget, report: Repor
         if not search.count:
             guess(search, meter)
         finalists = _finalists(search, meter, budget)
-        return Outcome(compared(program, finalists, meter, threads, budget.seconds), search.count, False)
+        return Tuned(compared(program, finalists, meter, threads, budget.seconds), search.count, False)
     except KeyboardInterrupt:
         meter.close()
     try:
-        return Outcome(compared(program, [search.best.plan], meter, threads, 0), search.count, True)
+        return Tuned(compared(program, [search.best.plan], meter, threads, 0), search.count, True)
     except KeyboardInterrupt:
-        return Outcome(search.best, search.count, True)
+        return Tuned(search.best, search.count, True)
 
 
-def first_answer(program: Program, setting: Setting) -> Outcome:
+def first_answer(program: Program, setting: Setting) -> Tuned:
     """The best schedule in the cache, or else a guess. The root, which may be slow, runs in the comparison alone."""
     meter, threads, space = setting.meter, setting.menu.threads, setting.space(program)
     guessed = _first_guess(space)
@@ -65,7 +65,7 @@ def first_answer(program: Program, setting: Setting) -> Outcome:
         futures = {schedule: meter.submit(plan, threads) for schedule, plan in candidates.items()}
         plans.sort(key=lambda plan: futures[plan.schedule].result().time_ns or math.inf)
         count = len(plans)
-    return Outcome(compared(program, plans, meter, threads, 0), count, False)
+    return Tuned(compared(program, plans, meter, threads, 0), count, False)
 
 
 def guess(search: Search, meter: Meter) -> None:

@@ -8,7 +8,7 @@ from mlir_rl import MlirRLError, Schedule
 from mlir_rl.agent import checkpoint
 from mlir_rl.agent.agent import Agent, load_agent
 from mlir_rl.agent.cost_model import CostNetwork, Timings
-from mlir_rl.agent.imitation import imitation_loss, lesson_from, retrace
+from mlir_rl.agent.imitation import imitation_loss, lesson_from
 from mlir_rl.benchmarks import operators
 from mlir_rl.env.actions import make_menu
 from mlir_rl.machine import Target, host
@@ -41,6 +41,14 @@ def test_the_shipped_policy_is_small_and_vectorizes_an_unseen_matmul():
     assert "vectorize" in str(load_agent(checkpoint.SHIPPED).likeliest(Plan.of(MATMUL), 1).schedule)
 
 
+def test_the_released_policy_still_ships_for_v0():
+    agent = load_agent(checkpoint.SHIPPED, menu(1, "MlirRL-v0"))
+    schedule, (a, b) = agent.likeliest(Plan.of(MATMUL), 1).schedule, arguments_for(MATMUL)
+    assert "vectorize" in str(schedule)
+    assert_close(mlir_rl.compile(MATMUL, schedule)(a, b), a @ b)
+    assert mlir_rl.optimize(MATMUL, 0, policy=checkpoint.locate(checkpoint.SHIPPED, agent.menu)).speedup > 1
+
+
 def test_loading_and_sampling_leave_the_callers_torch_alone():
     state, threads = torch.get_rng_state(), torch.get_num_threads()
     load_agent(POLICY).samples(Plan.of(MATMUL), 1, 4, seed=0)
@@ -55,18 +63,18 @@ def test_a_runs_checkpoint_guides_a_search():
 
 
 def test_a_checkpoint_for_other_spaces_is_refused(tmp_path):
-    checkpoint.save(tmp_path / "other.pt", Agent.untrained(make_menu(["tile"], [2, 4], 12, 6, 1), 8).contents())
+    checkpoint.save(tmp_path / "other.pt", Agent.untrained(make_menu(["tile"], [2, 4], 12, 6, 2, 1), 8).contents())
     with pytest.raises(MlirRLError, match=r"other\.pt: it is for other spaces"):
         mlir_rl.optimize(MATMUL, 0, policy=tmp_path / "other.pt")
 
 
 @pytest.mark.parametrize("name", HAZARDS)
-def test_retracing_leads_to_the_same_schedule(name):
+def test_retracing_on_v0_leads_to_the_same_schedule(name):
     program = hazard(name)
     for seed in range(8):
-        schedule, cursor = random_plan(program, seed, 2).schedule, Cursor(Plan.of(program), menu(2))
-        list(retrace(cursor, schedule))
-        assert (cursor.done, cursor.plan.schedule) == (True, schedule)
+        plan, cursor = random_plan(program, seed, 2, "MlirRL-v0"), Cursor(Plan.of(program), menu(2, "MlirRL-v0"))
+        list(cursor.retrace(plan))
+        assert (cursor.done, cursor.plan.schedule) == (True, plan.schedule)
 
 
 def test_imitation_teaches_the_fastest_schedule():

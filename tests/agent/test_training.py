@@ -1,3 +1,4 @@
+import math
 import shutil
 
 import gymnasium as gym
@@ -9,12 +10,12 @@ from mlir_rl.agent import checkpoint
 from mlir_rl.agent.agent import Agent
 from mlir_rl.agent.policy import stacked
 from mlir_rl.agent.ppo import PPOConfig
-from mlir_rl.agent.rollout import walk
 from mlir_rl.agent.teacher import Teacher, TeacherConfig
 from mlir_rl.agent.trainer import Trainer
 from mlir_rl.benchmarks import operators
 from mlir_rl.measure.job import Measurement
 from mlir_rl.measure.meter import Meter
+from mlir_rl.schedule.schedule import Plan
 from tests.support import FORMATS, FakeMeasurer
 
 
@@ -26,8 +27,8 @@ class PrefersOneVectorLoop(FakeMeasurer):
 
 
 @pytest.fixture
-def env(matmul_file):
-    with gym.make("mlir_rl:MlirRL-v0", files=[matmul_file]) as made:
+def env(matmul_file, request):
+    with gym.make(f"mlir_rl:{getattr(request, 'param', 'MlirRL-v1')}", files=[matmul_file]) as made:
         made.unwrapped.meter = Meter(make_measurer=PrefersOneVectorLoop)
         yield made.unwrapped
 
@@ -42,9 +43,17 @@ def test_the_policy_learns_what_pays(env, tmp_path, batches_ahead):
     trainer = trainer_in(env, tmp_path, batches_ahead=batches_ahead)
     trainer.train(400)
     assert trainer.statuses.total() == 400
-    (episode,) = walk(trainer.policy, [env.start(env.benchmarks[0])], random=None)
-    assert "vectorize(d2=" in str(episode.cursor.plan.schedule)
-    assert trainer.curve[-1][1] > trainer.curve[0][1] + 1
+    assert "vectorize(d2=" in str(trainer.agent.likeliest(Plan.of(env.benchmarks[0].program), 1).schedule)
+    assert trainer.curve[-1] == (400, pytest.approx(math.log(10)))
+
+
+def test_the_warm_up_learns_without_measuring_and_the_curve_is_measured(env, tmp_path):
+    trainer, root = trainer_in(env, tmp_path), Plan.of(env.benchmarks[0].program)
+    trainer.train(8, 1024)
+    assert (trainer.warmup_episodes, trainer.tried, trainer.statuses.total()) == (1024, 8, 8)
+    assert {round(math.exp(earned)) for _, earned in trainer.curve} <= {1, 10}
+    learned = trainer.agent.likeliest(root, 1)
+    assert trainer.agent.cycles(learned.state, 1) < trainer.agent.cycles(root.state, 1) / 3
 
 
 def test_the_policy_reads_loops_as_a_set(env, tmp_path):
@@ -60,7 +69,7 @@ def test_an_interrupted_run_resumes_to_the_same_weights(env, tmp_path, monkeypat
     whole, broken, resumed = (trainer_in(env, tmp_path / name) for name in ("whole", "broken", "broken"))
     whole.train(96)
     draw = broken._draw
-    monkeypatch.setattr(broken, "_draw", lambda most: draw(most) if not broken.episodes else 1 / 0)
+    monkeypatch.setattr(broken, "_draw", lambda *arguments: draw(*arguments) if not broken.episodes else 1 / 0)
     with pytest.raises(ZeroDivisionError):
         broken.train(96)
     resumed.resume()
@@ -69,6 +78,7 @@ def test_an_interrupted_run_resumes_to_the_same_weights(env, tmp_path, monkeypat
     torch.testing.assert_close(resumed.policy.state_dict(), whole.policy.state_dict())
 
 
+@pytest.mark.parametrize("env", ["MlirRL-v0"], indirect=True)
 def test_a_checkpoint_in_format_1_resumes(env, tmp_path):
     shutil.copy(FORMATS / "checkpoint-v1.pt", tmp_path / checkpoint.FILE_NAME)
     trainer = trainer_in(env, tmp_path, hidden=4)

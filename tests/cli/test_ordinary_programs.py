@@ -58,7 +58,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.parametrize("name", CASES)]
 def test_an_episode_and_a_search_end_well(name):
     text, arguments, right = CASES[name]
     program = Program.from_text(text)
-    with gym.make("mlir_rl:MlirRL-v0", files=[program]) as env:
+    with gym.make("mlir_rl:MlirRL-v1", files=[program]) as env:
         env.reset(seed=0)
         env.action_space.seed(0)
         ended = False

@@ -12,7 +12,7 @@ import mlir_rl
 from mlir_rl.agent.agent import load_agent
 from mlir_rl.agent.checkpoint import SHIPPED
 from mlir_rl.evaluation.summary import FILE_NAME, read_summary
-from tests.support import FORMATS, arguments_for, assert_close, finished, refusal, start_training
+from tests.support import FORMATS, arguments_for, assert_close, command, finished, refusal, start_training
 
 
 def train(matmul_file, *arguments):
@@ -28,6 +28,7 @@ def test_a_run_leaves_its_results_and_resumes(matmul_file, tmp_path):
     assert benchmark.keys() == {"name", "family", "status", "speedup", "schedule"}
     assert (summary["geomean_speedup"], summary["failures"]) == (pytest.approx(benchmark["speedup"]), 0)
     assert summary["random_geomean_speedup"] > 0
+    assert summary["warmup_episodes"] > summary["schedules_tried"] == 8
     timing = summary["timings"][benchmark["name"]]
     assert benchmark["speedup"] == timing["root_time_ns"] / timing["time_ns"]
     assert timing["speedup_spread"][0] <= benchmark["speedup"] <= timing["speedup_spread"][1]
@@ -41,6 +42,18 @@ def test_a_run_leaves_its_results_and_resumes(matmul_file, tmp_path):
     longer = train(matmul_file, "hydra.run.dir=run", "episodes=1.2e1", "resume=true")
     assert "after 8 episodes" in longer.stdout
     assert read_summary(folder)["episodes"] == 12
+
+
+@pytest.mark.parametrize("start", ["resume=true", f"init={FORMATS / 'policy-v1.pt'}"])
+def test_a_run_from_a_v0_checkpoint_stays_on_v0(capsys, monkeypatch, matmul_file, tmp_path, start):
+    (folder := tmp_path / "run").mkdir()
+    if start == "resume=true":
+        shutil.copy(FORMATS / "checkpoint-v1.pt", folder / "checkpoint.pt")
+    monkeypatch.setattr(sys, "argv", ["mlir-rl"])
+    folders = f"benchmarks_folder_path={matmul_file.parent}", f"hydra.run.dir={folder}"
+    command(capsys, "train", start, "agent.hidden=4", "episodes=10", *folders)
+    assert load_agent(folder).menu.feature_version == 1
+    assert (read_summary(folder)["episodes"], read_summary(folder)["warmup_episodes"]) == (10, 0)
 
 
 @pytest.mark.slow

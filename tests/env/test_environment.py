@@ -14,7 +14,7 @@ from mlir_rl.env.rewards import FAILURE_REWARD, ILLEGAL_ACTION_REWARD
 from mlir_rl.registry import presets
 from tests.support import FIXTURES, HAZARDS
 
-ID = "mlir_rl:MlirRL-v0"
+ID = "mlir_rl:MlirRL-v1"
 
 
 @pytest.fixture
@@ -49,7 +49,7 @@ def test_every_id_passes_the_checker(id_, matmul_file):
         check_env(env.unwrapped)
 
 
-@pytest.mark.parametrize("id_", presets())
+@pytest.mark.parametrize("id_", [each for each in presets() if each.endswith("-v0")])
 def test_the_spaces_of_v0_are_pinned(id_):
     actions, sizes, decision = {
         "MlirRL-Paper-v0": (gym.spaces.Discrete(34), 8, 14),
@@ -75,12 +75,12 @@ def test_the_reward_is_the_log_of_the_measured_speedup(make):
     assert rewards == [0] * (len(rewards) - 1) + [math.log(info["speedup"])]
     assert str(Schedule.parse(info["schedule"])) == info["schedule"]
     env.reset()
-    assert finish(env)[1] == info | {"cached": True}
+    np.testing.assert_equal(finish(env)[1], info | {"cached": True})
 
 
 def test_immediate_rewards_add_up_to_the_terminal_one(make):
     env = make(reward="immediate")
-    steps = [env.apply(text) for text in ("fuse(operation_0)", "tile(d0=8)", "vectorize(d1=16)")]
+    steps = [env.apply(text) for text in ("fuse(operation_0)", "vectorize(d1=16)", "stop")]
     assert [step[2] for step in steps] == [False, False, True]
     assert steps[0][1] == math.log(steps[0][4]["speedup"])
     assert sum(step[1] for step in steps) == pytest.approx(math.log(steps[-1][4]["speedup"]))
@@ -89,7 +89,7 @@ def test_immediate_rewards_add_up_to_the_terminal_one(make):
 def test_random_episodes_on_the_hazards_are_all_ok(make):
     env = make(files=sorted((FIXTURES / "hazards").iterdir()), threads=2)
     for seed, name in enumerate(list(HAZARDS) * 2):
-        assert env.reset(options={"benchmark": name})[1] == {"benchmark": name}
+        assert env.reset(options={"benchmark": name})[1]["benchmark"] == name
         info = finish(env, seed)[1]
         assert info["status"] == "ok", info
 
@@ -108,7 +108,7 @@ def test_an_illegal_action_changes_nothing_and_the_step_limit_terminates(make):
 
 def test_a_fork_is_independent_even_in_mid_decision(make):
     env = make()
-    env.step(0)
+    env.step(env.action_names.index("tile"))
     mask, fork = env.action_masks(), env.fork()
     forked = finish(fork)[1]
     fork.close()
@@ -121,8 +121,8 @@ def test_text_drives_the_episode_and_render_shows_the_nest(make):
     env.apply("tile(d0=8)")
     shown = env.render()
     assert "for d0 in 0..24 step 8" in shown
-    with pytest.raises(MlirRLError, match="does not divide"):
-        env.apply("tile(d0=3)")
+    with pytest.raises(MlirRLError, match="the sizes of d0 on offer are"):
+        env.apply("tile(d0=12)")
     assert env.render() == shown
 
 
@@ -144,13 +144,25 @@ def test_a_supplied_time_drives_the_reward_and_warns_once(make, matmul_file):
     assert len(caught) == 1
 
 
-@pytest.mark.parametrize("kwargs", [{"split": "test"}, {"actions": ["tilt"]}, {"threads": 0}, {"reward": "dense"}])
+@pytest.mark.parametrize(
+    "kwargs",
+    [
+        {"split": "test"},
+        {"actions": ["tilt"]},
+        {"threads": 0},
+        {"reward": "dense"},
+        {"measure": "fast"},
+        {"workers": 0},
+        {"machine": "zen3"},
+        {"machine": "zen9", "measure": "simulated"},
+    ],
+)
 def test_a_bad_argument_is_named(kwargs):
     with pytest.raises(MlirRLError, match=next(iter(kwargs))):
         gym.make(ID, **kwargs)
 
 
-@pytest.mark.parametrize("mode", ["sync", "async"])
+@pytest.mark.parametrize("mode", ["sync", "async", None])
 def test_vector_environments(mode, matmul_file):
     envs, random, statuses = gym.make_vec(ID, 2, mode, files=[matmul_file]), np.random.default_rng(0), []
     envs.reset(seed=0)
@@ -161,7 +173,7 @@ def test_vector_environments(mode, matmul_file):
     assert set(statuses) == {"ok"}
 
 
-@pytest.mark.parametrize("id_", ["MlirRL-v0", "MlirRL-MultiDiscrete-v0"])
+@pytest.mark.parametrize("id_", ["MlirRL-v1", "MlirRL-MultiDiscrete-v0"])
 def test_maskable_ppo_trains(id_, matmul_file):
     with gym.make(f"mlir_rl:{id_}", files=[matmul_file]) as env:
         model = MaskablePPO("MultiInputPolicy", env, n_steps=64, batch_size=32, n_epochs=1, seed=0).learn(64)

@@ -84,7 +84,7 @@ def test_a_sharded_program_becomes_benchmarks_and_metadata(capsys, cases, tmp_pa
     assert stored | {"hash": "", "parent_module": ""} == released | {"hash": "", "parent_module": ""}
     assert (stored["collective"], stored["replica_groups"], stored["comm_bytes"]) == ("all_reduce", [[0, 1, 2, 3]], 512)
     assert "0 -> 1;" in (tmp_path / "blocks" / "stablehlo" / "dependency_graph.dot").read_text()
-    with gym.make("mlir_rl:MlirRL-v0", benchmarks_folder_path=tmp_path / "blocks") as env:
+    with gym.make("mlir_rl:MlirRL-v1", benchmarks_folder_path=tmp_path / "blocks") as env:
         product, relu = (mlir_rl.compile(benchmark.program) for benchmark in env.unwrapped.benchmarks)
     (x, weights), (want,) = arrays(cases, "sharded")
     assert_close(relu(sum(map(product, np.hsplit(x, 4), np.vsplit(weights, 4)))), want)

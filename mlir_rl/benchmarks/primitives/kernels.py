@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from mlir_rl.benchmarks.primitives.unary import BODIES
 from mlir_rl.errors import ProgramError
 from mlir_rl.importers.einsum import from_einsum
-from mlir_rl.ir.builder import Builder, Value
+from mlir_rl.ir.builder import Builder, TensorValue
 from mlir_rl.ir.program import Program
 
 EINSUM_TREES = (
@@ -95,5 +95,5 @@ def _builder(name: str, **sizes: int) -> Builder:
     return Builder()
 
 
-def _program(build: Builder, result: Value, *name: object) -> Program:
+def _program(build: Builder, result: TensorValue, *name: object) -> Program:
     return Program.from_text(build.text(result), name="_".join(map(str, name)))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from mlir_rl.benchmarks.primitives.kernels import check_whole
 from mlir_rl.benchmarks.primitives.unary import BODIES
 from mlir_rl.errors import ProgramError
-from mlir_rl.ir.builder import Builder, Shape, Value
+from mlir_rl.ir.builder import Builder, Shape, TensorValue
 from mlir_rl.ir.compute import MAX_LOOPS
 from mlir_rl.ir.program import Program
 from mlir_rl.schedule.schedule import Plan, Schedule
@@ -140,13 +140,13 @@ def _check_choice(what: str, value: str, choices: Sequence[str]) -> None:
         raise ProgramError(f"{_ORIGIN}: {what} must be one of {', '.join(choices)}, not {value!r}")
 
 
-def _used_part(build: Builder, value: Value, layout: _Layout) -> Value:
+def _used_part(build: Builder, value: TensorValue, layout: _Layout) -> TensorValue:
     if layout.shape == layout.used:
         return value
     return build.define(layout.used, f"tensor.extract_slice {value.name}{layout.window} : {value.type} to $T")
 
 
-def _touched(build: Builder, value: Value, touch: str) -> Value:
+def _touched(build: Builder, value: TensorValue, touch: str) -> TensorValue:
     if touch == "none":
         return value
     return build.filled(value.shape) if touch == "zero" else build.map([value], *BODIES[touch](build))

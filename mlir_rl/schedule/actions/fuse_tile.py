@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from mlir_rl.ir.expr import Access
 from mlir_rl.ir.index import digit, loop_index
 from mlir_rl.schedule.actions.fuse import Fuse
-from mlir_rl.schedule.nest import Binding, Nest, Site
+from mlir_rl.schedule.nest import BoundLoop, Nest, Site
 from mlir_rl.schedule.state import State
 from mlir_rl.schedule.transformation import Stage
 
@@ -52,10 +52,10 @@ def _site(state: State, producer: Nest) -> Site | str:
 
     sizes = host.tile_at(level)
     tiled = [loop for loop, size in enumerate(sizes) if size < host.compute.extents[loop]]
-    candidates: dict[int, list[set[Binding]]] = {loop: [] for loop in tiled}
+    candidates: dict[int, list[set[BoundLoop]]] = {loop: [] for loop in tiled}
     for reader in (state.nests[tag] for tag in readers):
         if reader is host:
-            followed = [Binding(loop, loop) for loop in tiled]
+            followed = [BoundLoop(loop, loop) for loop in tiled]
         elif reader.site and reader.site[:2] == place:
             followed = list(reader.site.binding)
         else:
@@ -72,9 +72,9 @@ def _site(state: State, producer: Nest) -> Site | str:
     return Site(*place, tuple(sorted(map(min, agreed))))
 
 
-def _bindings(reader: Binding, extent: int, read: Access, written: Access) -> Iterator[Binding]:
+def _bindings(reader: BoundLoop, extent: int, read: Access, written: Access) -> Iterator[BoundLoop]:
     """The producer's loops that follow the reader's: directly, or as the leading digit of a flattened loop."""
     for index, own, size in zip(read.indices, written.indices, read.tensor.shape, strict=True):
         divisor, rest = divmod(extent, size)
         if own.loop is not None and not rest and index == digit(loop_index(reader.loop), divisor, 0):
-            yield Binding(own.loop, reader.host_loop, reader.divisor * divisor)
+            yield BoundLoop(own.loop, reader.host_loop, reader.divisor * divisor)

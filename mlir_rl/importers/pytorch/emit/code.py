@@ -46,18 +46,18 @@ class Code:
         self.lines.append(f"{name} = {text}")
         return name
 
-    def argument(self, shape: Shape, dtype: torch.dtype) -> Value:
-        return Value(self, self.name(), tuple(shape), dtype)
+    def argument(self, shape: Shape, dtype: torch.dtype) -> GraphValue:
+        return GraphValue(self, self.name(), tuple(shape), dtype)
 
-    def tensor(self, text: str, shape: Shape, dtype: torch.dtype) -> Value:
+    def tensor(self, text: str, shape: Shape, dtype: torch.dtype) -> GraphValue:
         """The result of an op whose text ends in the result's type, which is added here."""
-        return Value(self, self.assign(f"{text} {tensor_type(shape, SIGNLESS[dtype])}"), tuple(shape), dtype)
+        return GraphValue(self, self.assign(f"{text} {tensor_type(shape, SIGNLESS[dtype])}"), tuple(shape), dtype)
 
-    def empty(self, shape: Shape, dtype: torch.dtype) -> Value:
+    def empty(self, shape: Shape, dtype: torch.dtype) -> GraphValue:
         return self.tensor("tensor.empty() :", shape, dtype)
 
     @contextmanager
-    def region(self, head: str, like: Sequence[Value], tail: str = "") -> Iterator[list[Value]]:
+    def region(self, head: str, like: Sequence[GraphValue], tail: str = "") -> Iterator[list[GraphValue]]:
         """An op with a region, whose ops are written in the block. Yields results of the types of `like`."""
         results = [self.argument(each.shape, each.dtype) for each in like]
         self.lines.append(f"{names(results)} = {head} {{")
@@ -66,7 +66,7 @@ class Code:
 
 
 @dataclass(frozen=True, eq=False)
-class Value:
+class GraphValue:
     """A tensor. Its MLIR type is signless, and `dtype` says how to read it."""
 
     code: Code

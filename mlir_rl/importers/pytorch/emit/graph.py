@@ -15,7 +15,16 @@ from mlir_rl.errors import ProgramError
 from mlir_rl.importers.isolation import summary_of
 from mlir_rl.importers.lowered import Lowered
 from mlir_rl.importers.pytorch.emit import indexing, ordering, pointwise, windows  # noqa: F401 (They add their rules.)
-from mlir_rl.importers.pytorch.emit.code import RULES, Code, UnsupportedError, Value, aten, tensor_type, typed, types
+from mlir_rl.importers.pytorch.emit.code import (
+    RULES,
+    Code,
+    GraphValue,
+    UnsupportedError,
+    aten,
+    tensor_type,
+    typed,
+    types,
+)
 from mlir_rl.importers.pytorch.emit.dtypes import SIGNLESS, to_numpy
 from mlir_rl.importers.pytorch.emit.loops import bindings, extract, gather
 from mlir_rl.importers.pytorch.emit.scalars import Scalar, constant
@@ -50,27 +59,27 @@ def write_function(module: GraphModule, constants: dict[str, Tensor], origin: st
     return Lowered(text, {name: to_numpy(tensor) for name, (_, tensor) in writer.weights.items()})
 
 
-def _outer_type(x: Value) -> str:
+def _outer_type(x: GraphValue) -> str:
     """The caller sees unsigned types, and the ops inside are signless."""
     return x.type if x.dtype.is_signed or x.dtype == torch.bool else tensor_type(x.shape, f"u{SIGNLESS[x.dtype]}")
 
 
-def _bitcast(x: Value, old: str, new: str) -> Value:
+def _bitcast(x: GraphValue, old: str, new: str) -> GraphValue:
     return x if old == new else replace(x, name=x.code.assign(f"tensor.bitcast {x.name} : {old} to {new}"))
 
 
 class _Writer:
     def __init__(self, origin: str) -> None:
         self.code, self.origin = Code(), origin
-        self.weights: dict[str, tuple[Value, Tensor]] = {}
+        self.weights: dict[str, tuple[GraphValue, Tensor]] = {}
 
-    def write(self, module: GraphModule, inputs: Sequence[Any], names: Sequence[str] = ()) -> list[Value]:
+    def write(self, module: GraphModule, inputs: Sequence[Any], names: Sequence[str] = ()) -> list[GraphValue]:
         graph = module.graph
         placeholders = graph.find_nodes(op="placeholder")
         for node, name in zip(placeholders, names, strict=False):
             node.meta["weight"] = name
         values: dict[Node, Any] = dict(zip(placeholders, inputs, strict=True))
-        known = {node: value for node, value in values.items() if not isinstance(value, Value)}
+        known = {node: value for node, value in values.items() if not isinstance(value, GraphValue)}
         fold_constants(module, known, self.origin)
         needed = {graph.output_node()}
         for node in reversed(graph.nodes):
@@ -126,11 +135,11 @@ class _Writer:
             raise UnsupportedError(f"{op} is not supported with these arguments ({summary_of(error)})") from None
         return results
 
-    def _truth(self, x: Value) -> Scalar:
+    def _truth(self, x: GraphValue) -> Scalar:
         return extract(reshape(x, []), []).to(torch.bool)
 
     def _cond(self, out: list[Tensor], test: Any, then: GraphModule, otherwise: GraphModule, operands: Any) -> Any:
-        if not isinstance(test, Value):
+        if not isinstance(test, GraphValue):
             return self.write(then if test else otherwise, operands)
         like = [self.code.argument(each.shape, each.dtype) for each in out]
         with self.code.region(f"scf.if {self._truth(test).name} -> ({types(like)})", like) as results:
@@ -138,8 +147,8 @@ class _Writer:
             self.code.lines.append(f"scf.yield {typed(self._tensors(otherwise, operands))}")
         return results
 
-    def _while(self, test: GraphModule, body: GraphModule, starts: Sequence[Value], others: Sequence[Any]) -> Any:
-        if not all(isinstance(each, Value) for each in starts):
+    def _while(self, test: GraphModule, body: GraphModule, starts: Sequence[GraphValue], others: Sequence[Any]) -> Any:
+        if not all(isinstance(each, GraphValue) for each in starts):
             raise UnsupportedError("it carries a Python number; carry a tensor instead")
         before, after = ([self.code.argument(each.shape, each.dtype) for each in starts] for _ in range(2))
         head = f"scf.while ({bindings(before, starts)}) : ({types(starts)}) -> ({types(starts)})"
@@ -150,14 +159,14 @@ class _Writer:
             self.code.lines.append(f"scf.yield {typed(self._tensors(body, [*after, *others]))}")
         return results
 
-    def _tensors(self, module: GraphModule, inputs: Sequence[Any]) -> list[Value]:
+    def _tensors(self, module: GraphModule, inputs: Sequence[Any]) -> list[GraphValue]:
         results = self.write(module, inputs)
-        if not all(isinstance(each, Value) for each in results):
+        if not all(isinstance(each, GraphValue) for each in results):
             raise UnsupportedError("a function in it gives something other than tensors")
         return results
 
 
-def _as_strided(traced: Tensor, out: Tensor, x: Value) -> Value:
+def _as_strided(traced: Tensor, out: Tensor, x: GraphValue) -> GraphValue:
     """Strides count in PyTorch's storage, of which a program has only the part that `x` covers."""
     start = int(out.storage_offset() - traced.storage_offset())
     last = start + sum((size - 1) * stride for size, stride in zip(out.shape, out.stride(), strict=True))

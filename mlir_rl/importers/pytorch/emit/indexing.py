@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mlir_rl.importers.pytorch.emit.code import Shape, UnsupportedError, Value, aten, replaced, rule
+from mlir_rl.importers.pytorch.emit.code import GraphValue, Shape, UnsupportedError, aten, replaced, rule
 from mlir_rl.importers.pytorch.emit.dtypes import Number, extreme, opmath
 from mlir_rl.importers.pytorch.emit.loops import (
     broadcast_access,
@@ -29,7 +29,7 @@ from mlir_rl.importers.pytorch.emit.reductions import Combiner
 from mlir_rl.importers.pytorch.emit.scalars import Scalar
 from mlir_rl.importers.pytorch.emit.shapes import expand, extract_slice, insert_slice, permute, reshape, wrapped
 
-Indices = Sequence[Value | None]
+Indices = Sequence[GraphValue | None]
 _COMBINERS: dict[str | None, Combiner] = {
     **dict.fromkeys(("add", "sum", "mean"), operator.add),
     **dict.fromkeys(("multiply", "prod"), operator.mul),
@@ -38,35 +38,35 @@ _COMBINERS: dict[str | None, Combiner] = {
 }
 
 
-def _at_least_1d(x: Value) -> Value:
+def _at_least_1d(x: GraphValue) -> GraphValue:
     return reshape(x, x.shape or [1])
 
 
-def _is_mask(index: Value | None) -> bool:
+def _is_mask(index: GraphValue | None) -> bool:
     return index is not None and index.dtype in (torch.bool, torch.uint8)
 
 
 @rule(aten.embedding.default)
-def _embedding(out: Tensor, table: Value, index: Value, *_: Any) -> Value:
+def _embedding(out: Tensor, table: GraphValue, index: GraphValue, *_: Any) -> GraphValue:
     return gather(table, out.shape, lambda at, row: [row, at[-1]], [(index, dims(index.rank))])
 
 
 @rule(aten.index_select.default)
-def _index_select(out: Tensor, x: Value, dim: int, index: Value) -> Value:
+def _index_select(out: Tensor, x: GraphValue, dim: int, index: GraphValue) -> GraphValue:
     x, index = _at_least_1d(x), _at_least_1d(index)
     shape = replaced(x.shape, dim, index.size)
     return reshape(gather(x, shape, lambda at, i: replaced(at, dim, i), [(index, [f"d{dim % x.rank}"])]), out.shape)
 
 
 @rule(aten.gather.default)
-def _gather(out: Tensor, x: Value, dim: int, index: Value, sparse_grad: bool = False) -> Value:
+def _gather(out: Tensor, x: GraphValue, dim: int, index: GraphValue, sparse_grad: bool = False) -> GraphValue:
     x, index = _at_least_1d(x), _at_least_1d(index)
     zeros = full(x.code, index.shape, 0, x.dtype)  # Stored schedules count this op among the tags.
     picked = generate(zeros, lambda at, i: extract(x, replaced(at, dim, i)), [(index, dims(index.rank))])
     return reshape(picked, out.shape)
 
 
-def _layout(x: Value, indices: Indices) -> tuple[dict[int, Value], list[int], int]:
+def _layout(x: GraphValue, indices: Indices) -> tuple[dict[int, GraphValue], list[int], int]:
     """The index of each indexed axis, the other axes, and how many of those precede the indices' own in the result."""
     indexed = {axis: index for axis, index in enumerate(indices) if index is not None}
     are_adjacent = max(indexed) - min(indexed) < len(indexed)
@@ -74,7 +74,7 @@ def _layout(x: Value, indices: Indices) -> tuple[dict[int, Value], list[int], in
 
 
 @rule(aten.index.Tensor, aten._unsafe_index.Tensor)
-def _index(out: Tensor, x: Value, indices: Indices) -> Value:
+def _index(out: Tensor, x: GraphValue, indices: Indices) -> GraphValue:
     indexed, others, before = _layout(x, indices)
     after = before + out.dim() - len(others)
 
@@ -86,18 +86,20 @@ def _index(out: Tensor, x: Value, indices: Indices) -> Value:
     return gather(x, out.shape, source, [broadcast_access(each, out.shape[:after]) for each in indexed.values()])
 
 
-def _write_rows(x: Value, rows: Value, place: Callable[[Scalar], list[Scalar]], combine: Combiner | None) -> Value:
+def _write_rows(
+    x: GraphValue, rows: GraphValue, place: Callable[[Scalar], list[Scalar]], combine: Combiner | None
+) -> GraphValue:
     """Write `rows[k]` at the leading indices `place(k)` of `x`, in order, so that the last write to a place holds."""
     row_shape = rows.shape[1:]
 
-    def write_element(number: Scalar, target: Value) -> list[Value]:
+    def write_element(number: Scalar, target: GraphValue) -> list[GraphValue]:
         position, new = place(number), extract(rows, [number])
         if combine:
             new = combine(extract(target, position).to(opmath(x.dtype)), new.to(opmath(x.dtype))).to(x.dtype)
         indices = ", ".join(each.as_index() for each in position)
         return [x.code.tensor(f"tensor.insert {new.name} into {target.name}[{indices}] :", x.shape, x.dtype)]
 
-    def write_row(number: Scalar, target: Value) -> list[Value]:
+    def write_row(number: Scalar, target: GraphValue) -> list[GraphValue]:
         zeros: list[int | str] = [0] * len(row_shape)
         offsets = [*(each.as_index() for each in place(number)), *zeros]
         sizes = [1] * (x.rank - len(row_shape)) + list(row_shape)
@@ -114,7 +116,7 @@ def _inverse(order: Sequence[int]) -> list[int]:
     return [order.index(axis) for axis in range(len(order))]
 
 
-def _put(x: Value, indices: Indices, values: Value, combine: Combiner | None, wraps: bool) -> Value:
+def _put(x: GraphValue, indices: Indices, values: GraphValue, combine: Combiner | None, wraps: bool) -> GraphValue:
     indexed, others, before = _layout(x, indices)
     common, rest = broadcast_shape(list(indexed.values())), [x.shape[axis] for axis in others]
     count, after = math.prod(common), before + len(common)
@@ -133,7 +135,9 @@ def _put(x: Value, indices: Indices, values: Value, combine: Combiner | None, wr
 
 
 @rule(aten.index_put.default, aten._unsafe_index_put.default)
-def _index_put(out: Tensor, x: Value, indices: Indices, values: Value, accumulate: bool = False) -> Value:
+def _index_put(
+    out: Tensor, x: GraphValue, indices: Indices, values: GraphValue, accumulate: bool = False
+) -> GraphValue:
     if not any(map(_is_mask, indices)):
         return _put(x, indices, values, operator.add if accumulate else None, wraps=True)
     (axis, mask), *more = _layout(x, indices)[0].items()
@@ -149,14 +153,14 @@ def _index_put(out: Tensor, x: Value, indices: Indices, values: Value, accumulat
     return elementwise(element, [x, reshape(mask, [*mask.shape, *[1] * trailing]), values])
 
 
-def _along(x: Value, dim: int, index: Value, values: Value, combine: Combiner | None) -> Value:
+def _along(x: GraphValue, dim: int, index: GraphValue, values: GraphValue, combine: Combiner | None) -> GraphValue:
     """Write whole slices, as `index_add` does."""
     target = _at_least_1d(x)
     indices = [*[None] * (dim % target.rank), _at_least_1d(index)]
     return reshape(_put(target, indices, values, combine, wraps=False), x.shape)
 
 
-def _elements(x: Value, dim: int, index: Value, values: Value, combine: Combiner | None) -> Value:
+def _elements(x: GraphValue, dim: int, index: GraphValue, values: GraphValue, combine: Combiner | None) -> GraphValue:
     """Write single elements, as `scatter` does."""
     if not index.size:
         return x
@@ -171,36 +175,40 @@ def _elements(x: Value, dim: int, index: Value, values: Value, combine: Combiner
 
 
 @rule(aten.index_copy.default)
-def _index_copy(out: Tensor, x: Value, dim: int, index: Value, values: Value) -> Value:
+def _index_copy(out: Tensor, x: GraphValue, dim: int, index: GraphValue, values: GraphValue) -> GraphValue:
     return _along(x, dim, index, values, None)
 
 
 @rule(aten.index_add.default)
-def _index_add(out: Tensor, x: Value, dim: int, index: Value, values: Value, alpha: Number = 1) -> Value:
+def _index_add(
+    out: Tensor, x: GraphValue, dim: int, index: GraphValue, values: GraphValue, alpha: Number = 1
+) -> GraphValue:
     return _along(x, dim, index, values, lambda old, new: old + (new if alpha == 1 else new * alpha))
 
 
 @rule(aten.scatter.src, aten.scatter.value, aten.scatter.reduce, aten.scatter.value_reduce)
-def _scatter(out: Tensor, x: Value, dim: int, index: Value, values: Value | Number, reduce: str | None = None) -> Value:
-    values = values if isinstance(values, Value) else full(x.code, index.shape, values, x.dtype)
+def _scatter(
+    out: Tensor, x: GraphValue, dim: int, index: GraphValue, values: GraphValue | Number, reduce: str | None = None
+) -> GraphValue:
+    values = values if isinstance(values, GraphValue) else full(x.code, index.shape, values, x.dtype)
     return _elements(x, dim, index, values, _COMBINERS.get(reduce))
 
 
 @rule(aten.scatter_add.default)
-def _scatter_add(out: Tensor, x: Value, dim: int, index: Value, values: Value) -> Value:
+def _scatter_add(out: Tensor, x: GraphValue, dim: int, index: GraphValue, values: GraphValue) -> GraphValue:
     return _elements(x, dim, index, values, operator.add)
 
 
 def _reduce_into(
-    write: Callable[..., Value],
+    write: Callable[..., GraphValue],
     out: Tensor,
-    x: Value,
+    x: GraphValue,
     dim: int,
-    index: Value,
-    values: Value,
+    index: GraphValue,
+    values: GraphValue,
     reduce: str,
     **options: bool,
-) -> Value:
+) -> GraphValue:
     include_self = options.get("include_self", True)
     if not include_self:
         neutral = {"prod": 1, "amax": extreme(x.dtype, False), "amin": extreme(x.dtype, True)}.get(reduce, 0)

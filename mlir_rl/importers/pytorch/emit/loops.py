@@ -4,11 +4,11 @@ from collections.abc import Callable, Collection, Sequence
 
 import torch
 
-from mlir_rl.importers.pytorch.emit.code import Code, Shape, Value, names, typed, types
+from mlir_rl.importers.pytorch.emit.code import Code, GraphValue, Shape, names, typed, types
 from mlir_rl.importers.pytorch.emit.dtypes import Number
 from mlir_rl.importers.pytorch.emit.scalars import Scalar, constant, from_index, loop_index
 
-Access = tuple[Value, Sequence[str]]
+Access = tuple[GraphValue, Sequence[str]]
 """A tensor, and an affine expression of the loops for each of its axes."""
 
 
@@ -22,7 +22,7 @@ def generic(
     outputs: Sequence[Access],
     body: Callable[..., Scalar | Sequence[Scalar]],
     reductions: Collection[int] = (),
-) -> list[Value]:
+) -> list[GraphValue]:
     """`body` takes an element of each input and then of each output."""
     ins, outs = [value for value, _ in inputs], [value for value, _ in outputs]
     code = outs[0].code
@@ -40,21 +40,23 @@ def generic(
     return results
 
 
-def named(op: str, inputs: Sequence[Value | Scalar], output: Value) -> Value:
+def named(op: str, inputs: Sequence[GraphValue | Scalar], output: GraphValue) -> GraphValue:
     text = f"linalg.{op} ins({typed(inputs)}) outs({typed([output])}) ->"
     return output.code.tensor(text, output.shape, output.dtype)
 
 
-def full(code: Code, shape: Shape, number: Number, dtype: torch.dtype) -> Value:
+def full(code: Code, shape: Shape, number: Number, dtype: torch.dtype) -> GraphValue:
     return named("fill", [constant(code, number, dtype)], code.empty(shape, dtype))
 
 
-def broadcast_access(x: Value, shape: Shape) -> Access:
+def broadcast_access(x: GraphValue, shape: Shape) -> Access:
     skipped = len(shape) - x.rank
     return x, [f"d{axis}" if size == shape[axis] else "0" for axis, size in enumerate(x.shape, skipped)]
 
 
-def elementwise(body: Callable[..., Scalar], inputs: Sequence[Value], dtype: torch.dtype | None = None) -> Value:
+def elementwise(
+    body: Callable[..., Scalar], inputs: Sequence[GraphValue], dtype: torch.dtype | None = None
+) -> GraphValue:
     """The inputs broadcast against each other. The result has the first one's type unless `dtype` is given."""
     shape = broadcast_shape(inputs)
     output = (inputs[0].code.empty(shape, dtype or inputs[0].dtype), dims(len(shape)))
@@ -62,17 +64,17 @@ def elementwise(body: Callable[..., Scalar], inputs: Sequence[Value], dtype: tor
     return generic(len(shape), accesses, [output], lambda *elements: body(*elements[:-1]))[0]
 
 
-def broadcast_shape(values: Sequence[Value]) -> list[int]:
+def broadcast_shape(values: Sequence[GraphValue]) -> list[int]:
     rank = max(each.rank for each in values)
     columns = zip(*((1,) * (rank - each.rank) + each.shape for each in values), strict=True)
     return [max(sizes) if all(sizes) else 0 for sizes in columns]
 
 
-def cast(x: Value, dtype: torch.dtype) -> Value:
+def cast(x: GraphValue, dtype: torch.dtype) -> GraphValue:
     return x if x.dtype == dtype else elementwise(lambda element: element, [x], dtype)
 
 
-def generate(output: Value, body: Callable[..., Scalar], inputs: Sequence[Access] = ()) -> Value:
+def generate(output: GraphValue, body: Callable[..., Scalar], inputs: Sequence[Access] = ()) -> GraphValue:
     """Set each element to `body` of its position, and of an element of each input."""
 
     def element(*elements: Scalar) -> Scalar:
@@ -81,17 +83,19 @@ def generate(output: Value, body: Callable[..., Scalar], inputs: Sequence[Access
     return generic(output.rank, inputs, [(output, dims(output.rank))], element)[0]
 
 
-def gather(x: Value, shape: Shape, source: Callable[..., Sequence[Scalar]], inputs: Sequence[Access] = ()) -> Value:
+def gather(
+    x: GraphValue, shape: Shape, source: Callable[..., Sequence[Scalar]], inputs: Sequence[Access] = ()
+) -> GraphValue:
     """Like `generate`, but `source` gives the position in `x` to read."""
     return generate(x.code.empty(shape, x.dtype), lambda *given: extract(x, source(*given)), inputs)
 
 
-def extract(x: Value, position: Sequence[Scalar]) -> Scalar:
+def extract(x: GraphValue, position: Sequence[Scalar]) -> Scalar:
     indices = ", ".join(each.as_index() for each in position)
     return Scalar(x.code, x.code.assign(f"tensor.extract {x.name}[{indices}] : {x.type}"), x.dtype)
 
 
-def repeat(count: int, starts: Sequence[Value], step: Callable[..., Sequence[Value]]) -> list[Value]:
+def repeat(count: int, starts: Sequence[GraphValue], step: Callable[..., Sequence[GraphValue]]) -> list[GraphValue]:
     """A sequential loop. `step` takes the iteration's number and the carried tensors, and gives the next ones."""
     code = starts[0].code
     zero, one, end = (code.assign(f"arith.constant {number} : index") for number in (0, 1, count))
@@ -102,5 +106,5 @@ def repeat(count: int, starts: Sequence[Value], step: Callable[..., Sequence[Val
     return results
 
 
-def bindings(carried: Sequence[Value], starts: Sequence[Value]) -> str:
+def bindings(carried: Sequence[GraphValue], starts: Sequence[GraphValue]) -> str:
     return ", ".join(f"{each.name} = {start.name}" for each, start in zip(carried, starts, strict=True))

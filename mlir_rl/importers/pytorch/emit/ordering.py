@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mlir_rl.importers.pytorch.emit.code import Value, aten, replaced, rule
+from mlir_rl.importers.pytorch.emit.code import GraphValue, aten, replaced, rule
 from mlir_rl.importers.pytorch.emit.loops import cast, dims, extract, gather, generate, generic, repeat
 from mlir_rl.importers.pytorch.emit.reductions import Combiner
 from mlir_rl.importers.pytorch.emit.scalars import Scalar, constant, loop_index
 from mlir_rl.importers.pytorch.emit.shapes import concatenate, narrow
 
 
-def _scan(tensors: list[Value], axis: int, combine: Callable[..., Sequence[Scalar]]) -> list[Value]:
+def _scan(tensors: list[GraphValue], axis: int, combine: Callable[..., Sequence[Scalar]]) -> list[GraphValue]:
     """Each step doubles the run that an element covers. `combine` takes the earlier elements and then the later."""
     first = tensors[0]
     size, at = first.shape[axis] if first.rank else 1, dims(first.rank)
@@ -29,7 +29,7 @@ def _scan(tensors: list[Value], axis: int, combine: Callable[..., Sequence[Scala
     return tensors
 
 
-def _accumulate(combine: Combiner, out: Tensor, x: Value, dim: int, dtype: Any = None) -> Value:
+def _accumulate(combine: Combiner, out: Tensor, x: GraphValue, dim: int, dtype: Any = None) -> GraphValue:
     """PyTorch accumulates these in a wider type."""
     wide = torch.float64 if out.dtype.is_floating_point else out.dtype
     (totals,) = _scan([cast(cast(x, out.dtype), wide)], dim, lambda earlier, later: [combine(earlier, later)])
@@ -41,11 +41,11 @@ def _log_add_exp(x: Scalar, y: Scalar) -> Scalar:
     return high.apply("math.absf").eq(math.inf).select(high, high + (low - high).apply("math.exp").apply("math.log1p"))
 
 
-def _positions(x: Value, axis: int) -> Value:
+def _positions(x: GraphValue, axis: int) -> GraphValue:
     return generate(x.code.empty(x.shape, torch.int64), lambda at: at[axis] if at else constant(x.code, 0, torch.int64))
 
 
-def _running_extreme(largest: bool, out: Any, x: Value, dim: int) -> list[Value]:
+def _running_extreme(largest: bool, out: Any, x: GraphValue, dim: int) -> list[GraphValue]:
     def combine(best: Scalar, position: Scalar, later: Scalar, later_position: Scalar) -> list[Scalar]:
         wins = later.is_nan() | (later >= best if largest else later <= best)
         return [wins.select(later, best), wins.select(later_position, position)]
@@ -66,7 +66,9 @@ def _is_less(x: Scalar, y: Scalar) -> Scalar:
 
 
 @rule(aten.sort.default, aten.sort.stable)
-def _sort(out: Any, x: Value, dim: int = -1, descending: bool = False, stable: bool | None = None) -> list[Value]:
+def _sort(
+    out: Any, x: GraphValue, dim: int = -1, descending: bool = False, stable: bool | None = None
+) -> list[GraphValue]:
     """A bitonic network, made stable by comparing the positions of equal elements.
 
     Every exchange puts the earlier element first, so one whose partner lies past the end stays where it is.
@@ -78,7 +80,7 @@ def _sort(out: Any, x: Value, dim: int = -1, descending: bool = False, stable: b
     masks = [mask for level in levels for mask in ((1 << level) - 1, *(1 << bit for bit in reversed(range(level - 1))))]
     table, at = x.code.tensor(f"arith.constant dense<{masks}> :", [len(masks)], torch.int64), dims(x.rank)
 
-    def stage(number: Scalar, values: Value, positions: Value) -> list[Value]:
+    def stage(number: Scalar, values: GraphValue, positions: GraphValue) -> list[GraphValue]:
         mask = extract(table, [number])
 
         def exchange(value: Scalar, position: Scalar, *_: Scalar) -> list[Scalar]:
@@ -98,12 +100,16 @@ def _sort(out: Any, x: Value, dim: int = -1, descending: bool = False, stable: b
 
 
 @rule(aten.topk.default)
-def _topk(out: Any, x: Value, k: int, dim: int = -1, largest: bool = True, ordered: bool = True) -> list[Value]:
+def _topk(
+    out: Any, x: GraphValue, k: int, dim: int = -1, largest: bool = True, ordered: bool = True
+) -> list[GraphValue]:
     return [narrow(each, dim, 0, k) if x.rank else each for each in _sort(out, x, dim, largest)]
 
 
 @rule(aten.searchsorted.Tensor)
-def _searchsorted(out: Tensor, edges: Value, x: Value, right: bool = False, side: Any = None, **options: Any) -> Value:
+def _searchsorted(
+    out: Tensor, edges: GraphValue, x: GraphValue, right: bool = False, side: Any = None, **options: Any
+) -> GraphValue:
     """Bisection, unrolled in the body."""
     if (sorter := options.get("sorter")) is not None:
         edges = gather(edges, edges.shape, lambda at, i: [*at[:-1], i], [(sorter, dims(edges.rank))])

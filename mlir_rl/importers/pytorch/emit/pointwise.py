@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mlir_rl.importers.pytorch.emit.code import RULES, Value, aten, rule
+from mlir_rl.importers.pytorch.emit.code import RULES, GraphValue, aten, rule
 from mlir_rl.importers.pytorch.emit.dtypes import Number, opmath
 from mlir_rl.importers.pytorch.emit.loops import elementwise
 from mlir_rl.importers.pytorch.emit.scalars import Scalar, constant
 
-Input = Value | Number
+Input = GraphValue | Number
 _OVERLOADS = ("default", "Tensor", "Scalar", "Scalar_Tensor", "Tensor_Scalar", "Tensor_Tensor")
 _MAX_MULTIPLIED_EXPONENT = 16
 
@@ -25,46 +25,46 @@ def pointwise(
     common: torch.dtype,
     result: torch.dtype,
     rounded: bool = True,
-) -> Value:
+) -> GraphValue:
     """`body` sees its inputs converted to `common`, and in float32 if that is a half type.
 
     Unless `rounded`, a last input that is one number goes to float32 directly, as a factor or a divisor does.
     """
-    tensors = [each for each in inputs if isinstance(each, Value)]
+    tensors = [each for each in inputs if isinstance(each, GraphValue)]
 
     def element(*elements: Scalar) -> Scalar:
         given, operands = iter(elements), []
         for number, each in enumerate(inputs, 1):
-            is_number = not isinstance(each, Value) or not each.rank
+            is_number = not isinstance(each, GraphValue) or not each.rank
             dtype = opmath(common) if not rounded and is_number and number == len(inputs) else common
-            scalar = next(given).to(dtype) if isinstance(each, Value) else constant(tensors[0].code, each, dtype)
+            scalar = next(given).to(dtype) if isinstance(each, GraphValue) else constant(tensors[0].code, each, dtype)
             operands.append(scalar.to(opmath(common)))
         return body(*operands)
 
     return elementwise(element, tensors, result)
 
 
-def _register(name: str, function: Callable[..., Value]) -> None:
+def _register(name: str, function: Callable[..., GraphValue]) -> None:
     packet = getattr(aten, name)
     RULES.update({getattr(packet, each): function for each in _OVERLOADS if each in packet.overloads()})
 
 
-def _arithmetic(body: Callable[..., Scalar], out: Tensor, *inputs: Input, **options: Any) -> Value:
+def _arithmetic(body: Callable[..., Scalar], out: Tensor, *inputs: Input, **options: Any) -> GraphValue:
     return pointwise(partial(body, **options), inputs, out.dtype, out.dtype)
 
 
-def _scaling(body: Callable[..., Scalar], out: Tensor, *inputs: Input) -> Value:
+def _scaling(body: Callable[..., Scalar], out: Tensor, *inputs: Input) -> GraphValue:
     return pointwise(body, inputs, out.dtype, out.dtype, rounded=False)
 
 
-def _predicate(body: Callable[..., Scalar], out: Tensor, *inputs: Input) -> Value:
+def _predicate(body: Callable[..., Scalar], out: Tensor, *inputs: Input) -> GraphValue:
     samples: list[Any] = [
-        torch.empty([1] * each.rank, dtype=each.dtype) if isinstance(each, Value) else each for each in inputs
+        torch.empty([1] * each.rank, dtype=each.dtype) if isinstance(each, GraphValue) else each for each in inputs
     ]
     return pointwise(body, inputs, torch.result_type(samples[0], samples[-1]), torch.bool)
 
 
-def _logical(body: Callable[..., Scalar], out: Tensor, *inputs: Input) -> Value:
+def _logical(body: Callable[..., Scalar], out: Tensor, *inputs: Input) -> GraphValue:
     return pointwise(body, inputs, torch.bool, torch.bool)
 
 
@@ -207,8 +207,8 @@ def _hypot(x: Scalar, y: Scalar) -> Scalar:
 
 
 @rule(aten.div.Tensor_mode, aten.div.Scalar_mode)
-def _divide(out: Tensor, x: Input, y: Input, rounding_mode: str | None = None) -> Value:
-    if rounding_mode == "trunc" and isinstance(y, Value) and y.size > 1:  # PyTorch rounds a half quotient first.
+def _divide(out: Tensor, x: Input, y: Input, rounding_mode: str | None = None) -> GraphValue:
+    if rounding_mode == "trunc" and isinstance(y, GraphValue) and y.size > 1:  # PyTorch rounds a half quotient first.
         return _arithmetic(lambda x, y: _truncated(x, y, out.dtype), out, x, y)
     body = {None: operator.truediv, "trunc": _truncating_divide, "floor": floor_divide}[rounding_mode]
     return _scaling(body, out, x, y)
@@ -219,8 +219,8 @@ def _truncated(x: Scalar, y: Scalar, dtype: torch.dtype) -> Scalar:
 
 
 @rule(aten.pow.Tensor_Scalar)
-def _constant_power(out: Tensor, base: Value, exponent: Input) -> Value:
-    if isinstance(exponent, Value):
+def _constant_power(out: Tensor, base: GraphValue, exponent: Input) -> GraphValue:
+    if isinstance(exponent, GraphValue):
         return _arithmetic(_power, out, base, exponent)
     if exponent in (0.5, -0.5):
         return _arithmetic(_math("sqrt" if exponent > 0 else "rsqrt"), out, base)
@@ -236,12 +236,12 @@ def _constant_power(out: Tensor, base: Value, exponent: Input) -> Value:
 
 def _replace_if(test: Scalar, element: Scalar, limit: Scalar, source: Input) -> Scalar:
     """A comparison keeps a NaN element, and is quicker than `maximumf`. Only a NaN limit needs a second one."""
-    may_be_nan = isinstance(source, Value) or math.isnan(source)
+    may_be_nan = isinstance(source, GraphValue) or math.isnan(source)
     return (test | limit.is_nan() if may_be_nan else test).select(limit, element)
 
 
 @rule(aten.clamp.default, aten.clamp.Tensor)
-def _clamp(out: Tensor, x: Value, low: Input | None = None, high: Input | None = None) -> Value:
+def _clamp(out: Tensor, x: GraphValue, low: Input | None = None, high: Input | None = None) -> GraphValue:
     def clamped(element: Scalar, *limits: Scalar) -> Scalar:
         if low is not None:
             element = _replace_if(element < limits[0], element, limits[0], low)
@@ -251,7 +251,7 @@ def _clamp(out: Tensor, x: Value, low: Input | None = None, high: Input | None =
 
 
 @rule(aten.where.self)
-def _where(out: Tensor, condition: Value, x: Value, y: Value) -> Value:
+def _where(out: Tensor, condition: GraphValue, x: GraphValue, y: GraphValue) -> GraphValue:
     def choose(test: Scalar, chosen: Scalar, other: Scalar) -> Scalar:
         return test.to(torch.bool).select(chosen.to(out.dtype), other.to(out.dtype))
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from mlir_rl.importers.pytorch.emit.code import Shape, Value, aten, rule, typed
+from mlir_rl.importers.pytorch.emit.code import GraphValue, Shape, aten, rule, typed
 from mlir_rl.importers.pytorch.emit.dtypes import extreme, opmath
 from mlir_rl.importers.pytorch.emit.loops import dims, extract, full, gather, generate, generic, named
 from mlir_rl.importers.pytorch.emit.reductions import best_along
@@ -40,7 +40,7 @@ class _Window(NamedTuple):
         steps = enumerate(zip(self.strides, self.dilations, strict=True))
         return [f"d{first_position + n} * {stride} + d{first_offset + n} * {gap}" for n, (stride, gap) in steps]
 
-    def padded(self, x: Value, shape: Shape, filler: Any) -> Value:
+    def padded(self, x: GraphValue, shape: Shape, filler: Any) -> GraphValue:
         """With `ceil_mode`, the last window can reach beyond the padding."""
         axes = zip(x.shape[-self.rank :], shape[-self.rank :], *self, strict=True)
         high = [max(low, (count - 1) * s + (k - 1) * d + 1 - size - low) for size, count, k, s, low, d in axes]
@@ -56,16 +56,16 @@ def _window(rank: int, sizes: Any, strides: Any, padding: Any, dilations: Any) -
 @rule(aten.convolution.default)
 def _convolution(
     out: Tensor,
-    x: Value,
-    weight: Value,
-    bias: Value | None,
+    x: GraphValue,
+    weight: GraphValue,
+    bias: GraphValue | None,
     strides: Shape,
     padding: Shape,
     dilations: Shape,
     transposed: bool,
     _: Shape,
     groups: int,
-) -> Value:
+) -> GraphValue:
     window = _window(x.rank - 2, weight.shape[2:], strides, padding, dilations)
     if window.rank > 1 or groups == 1:
         return _convolve(x, weight, bias, out.shape, window, transposed, groups)
@@ -76,8 +76,14 @@ def _convolution(
 
 
 def _convolve(
-    x: Value, weight: Value, bias: Value | None, shape: Shape, window: _Window, transposed: bool, groups: int
-) -> Value:
+    x: GraphValue,
+    weight: GraphValue,
+    bias: GraphValue | None,
+    shape: Shape,
+    window: _Window,
+    transposed: bool,
+    groups: int,
+) -> GraphValue:
     if transposed:
         weight, x = _mirrored(weight, groups), _spread(x, shape, window)
         window = window._replace(strides=[1] * window.rank)
@@ -106,7 +112,7 @@ def _convolve(
     return reshape(sums[0], shape)
 
 
-def _mirrored(weight: Value, groups: int) -> Value:
+def _mirrored(weight: GraphValue, groups: int) -> GraphValue:
     """The filters of the plain convolution that equals a transposed one."""
     channels, filters, *sizes = weight.shape
     channels //= groups
@@ -118,7 +124,7 @@ def _mirrored(weight: Value, groups: int) -> Value:
     return generate(full(weight.code, [groups * filters, channels, *sizes], 0, weight.dtype), element)
 
 
-def _spread(x: Value, shape: Shape, window: _Window) -> Value:
+def _spread(x: GraphValue, shape: Shape, window: _Window) -> GraphValue:
     """The input of that convolution: zeros between the elements and around them."""
     offsets, sizes, low, high = [0, 0], list(x.shape[:2]), [], []
     for size, count, width, stride, padding, gap in zip(x.shape[2:], shape[2:], *window, strict=True):
@@ -130,7 +136,7 @@ def _spread(x: Value, shape: Shape, window: _Window) -> Value:
     return pad(insert_slice(x, full(x.code, sizes, 0, x.dtype), offsets, [1, 1, *window.strides]), low, high, 0)
 
 
-def _pool(x: Value, shape: Shape, window: _Window, largest: bool) -> Value:
+def _pool(x: GraphValue, shape: Shape, window: _Window, largest: bool) -> GraphValue:
     filler = extreme(x.dtype, False) if largest else 0
     batched = [1] * (window.rank + 2 - x.rank)
     x = window.padded(reshape(x, [*batched, *x.shape]), shape, filler)
@@ -152,14 +158,14 @@ def _pool(x: Value, shape: Shape, window: _Window, largest: bool) -> Value:
 def _average_pool(
     rank: int,
     out: Tensor,
-    x: Value,
+    x: GraphValue,
     sizes: Any,
     strides: Any = (),
     padding: Any = 0,
     ceil_mode: bool = False,
     count_include_pad: bool = True,
     divisor_override: int | None = None,
-) -> Value:
+) -> GraphValue:
     window = _window(rank, sizes, strides, padding, 1)
     sums = _pool(x, out.shape, window, largest=False)
 
@@ -176,8 +182,15 @@ def _average_pool(
 
 
 def _max_pool(
-    rank: int, out: Any, x: Value, sizes: Any, strides: Any = (), padding: Any = 0, dilations: Any = 1, _: bool = False
-) -> list[Value]:
+    rank: int,
+    out: Any,
+    x: GraphValue,
+    sizes: Any,
+    strides: Any = (),
+    padding: Any = 0,
+    dilations: Any = 1,
+    _: bool = False,
+) -> list[GraphValue]:
     window = _window(rank, sizes, strides, padding, dilations)
 
     def place(axis: int, position: Scalar, offset: Scalar) -> Scalar:
@@ -189,7 +202,7 @@ def _max_pool(
     return [_pool(x, out[0].shape, window, largest=True), _search_windows(x, out[0].shape, window.sizes, place)[1]]
 
 
-def _adaptive_max_pool(out: Any, x: Value, counts: Shape) -> list[Value]:
+def _adaptive_max_pool(out: Any, x: GraphValue, counts: Shape) -> list[GraphValue]:
     sizes = x.shape[-len(counts) :]
     if not any(size % count for size, count in zip(sizes, counts, strict=True)):
         return _max_pool(len(counts), out, x, [size // count for size, count in zip(sizes, counts, strict=True)])
@@ -203,8 +216,8 @@ def _adaptive_max_pool(out: Any, x: Value, counts: Shape) -> list[Value]:
 
 
 def _search_windows(
-    x: Value, shape: Shape, widths: Shape, place: Callable[[int, Scalar, Scalar], Scalar]
-) -> list[Value]:
+    x: GraphValue, shape: Shape, widths: Shape, place: Callable[[int, Scalar, Scalar], Scalar]
+) -> list[GraphValue]:
     """Each window's maximum, and where that is in its plane. `place` repeats an element where a window is cut short."""
     rank = len(widths)
 
