@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from measurements.collect import archives
-from measurements.fit import released_network
+from measurements.fit import released_agent
 from mlir_rl.cli.output import print_table
 from mlir_rl.cost.estimate import estimated_cycles
 from mlir_rl.cost.model import SHIPPED_PATH, read_model
@@ -29,7 +29,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", type=Path, default=SHIPPED_PATH, help="from `python -m measurements.fit --out`")
     model = read_model(parser.parse_args().model)
-    rankers = {"this model": model.cycles, "v0's model": released_network().model.cycles, "estimate": estimated_cycles}
+    rankers = {
+        "this model": model.cycles,
+        "v0's model": released_agent().cost_model.model.cycles,
+        "estimate": estimated_cycles,
+    }
     rows = []
     for archive in archives():
         found: dict[str, list[list[float]]] = {name: [] for name in (*rankers, "second measurement")}

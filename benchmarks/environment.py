@@ -32,7 +32,7 @@ print(time.perf_counter() - start)
 
 def simulated_per_second(machine: str, episodes: int = 2000) -> tuple[float, float]:
     """Random masked episodes through `gym.make`'s wrappers, and their steps."""
-    with gym.make(ID, measure="simulated", machine=machine) as env:
+    with closing(gym.make(ID, measure="simulated", machine=machine)) as env:
         for benchmark in cast(MlirRLEnv, env.unwrapped).benchmarks:
             env.reset(seed=0, options={"benchmark": benchmark.name})
         random, steps, start = np.random.default_rng(0), 0, time.perf_counter()

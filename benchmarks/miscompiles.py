@@ -28,7 +28,7 @@ from mlir_rl.ir.expr import Access, Apply, Constant, Expr
 from mlir_rl.ir.index import Index
 from mlir_rl.ir.program import Program
 from mlir_rl.limits import Limits
-from mlir_rl.machine import host
+from mlir_rl.machine import Target, host
 from mlir_rl.measure.job import Job
 from mlir_rl.measure.references import ReferenceStore
 from mlir_rl.measure.trial import Trials
@@ -123,8 +123,8 @@ class Injection(NamedTuple):
 class _FaultyTrials(Trials):
     faulty: Plan
 
-    def _compile(self, plan: Plan, threads: int) -> Executable:
-        return super()._compile(self.faulty, threads)
+    def _compile(self, plan: Plan, target: Target) -> Executable:
+        return super()._compile(self.faulty, target)
 
 
 def inject(programs: Sequence[Program], count: int, seed: int = 0) -> Iterator[Injection]:

@@ -6,7 +6,7 @@ import time
 import timeit
 import warnings
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import gymnasium as gym
 import numpy as np
@@ -17,7 +17,7 @@ import mlir_rl
 class Server:
     def open(self, files: list[str]) -> None:
         """Roots are timed now, since an environment does that once for each program."""
-        self._env: Any = gym.make("mlir_rl:MlirRL-v0", files=files, cache=False).unwrapped
+        self._env = cast(Any, gym.make("mlir_rl:MlirRL-v0", files=files, cache=False).unwrapped)
         for benchmark in self._env.benchmarks:
             self.play(benchmark.name, ["v1"])
 

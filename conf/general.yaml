@@ -1,4 +1,4 @@
-# The shipped policy and cost model, learned from searches on the mixed suite. docs/training.md has the later stretches.
+# A policy and a cost model for any program, learned from measured searches on the mixed suite.
 defaults:
   - train
   - _self_

@@ -82,7 +82,8 @@ class Agent:
 
     def _played(self, root: Plan, threads: int, count: int, random: torch.Generator | None) -> list[Plan]:
         program, order = root.state.program, self.menu.order and [sorted(stage) for stage in self.menu.order]
-        arguments = spaces_of(self.menu) | {"order": order, "threads": threads, "machine": self.machine}
+        arguments = spaces_of(self.menu)
+        arguments |= {"order": order, "threads": threads, "machine": self.machine}
         envs = MlirRLVectorEnv(count, lockstep=True, suite="", files=[program], measure="simulated", **arguments)
         with _one_thread():
             finished(playing(self.policy, envs, [program.name] * count, random))

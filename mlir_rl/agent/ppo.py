@@ -34,7 +34,7 @@ class PPOConfig:
     vf_coef: float = 0.5
     max_grad_norm: float = 1.0
     warmup_scale: int = 2
-    """Simulated episodes are cheap, so the warm-up has this many times the benchmarks, their episodes, and the minibatch."""
+    """Simulated episodes are cheap, so the warm-up multiplies the batch's two sizes and the minibatch by this."""
 
     @property
     def batch_size(self) -> int:

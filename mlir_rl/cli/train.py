@@ -83,9 +83,8 @@ def _alone_in(folder: Path) -> Iterator[None]:
 def _run(config: TrainConfig, folder: Path) -> dict[str, Any]:
     paths = {key: getattr(config, key) for key in ("benchmarks_folder_path", "json_file", "eval_json_file")}
     measure = {"measure": config.measure.kind, "address": config.measure.address, "machine": config.measure.machine}
-    arguments = (
-        _env_arguments(config, folder) | paths | measure | {"threads": config.threads, "workers": config.workers}
-    )
+    arguments = _env_arguments(config, folder)
+    arguments |= paths | measure | {"threads": config.threads, "workers": config.workers}
     with closing(MlirRLEnv(**arguments)) as env:
         held_out = [select(config.env.suite, split, config.env.files, **paths) for split in ("eval", "validation")]
         for benchmark in (*env.benchmarks, *held_out[0]):

@@ -114,10 +114,12 @@ class _TreeWriter:
     def with_tiles_of(self, accesses: Sequence[Access], own: Place, place: Place) -> Place:
         """`place`, with scratch memory for the part of each tensor that this nest writes from its `own` place on."""
         buffers, tree = dict(place.buffers), self.tree
-        bound = {binding.loop for binding in tree.site.binding} if tree.site else ()
+        bound: dict[int | None, int] = (
+            {each.loop: tree.tile[each.loop] for each in tree.site.binding} if tree.site else {}
+        )
         for access in accesses:
             dims = zip(access.indices, access.tensor.shape, strict=True)
-            shape = [tree.tile[index.loop] if index.loop in bound else size for index, size in dims]
+            shape = [bound.get(index.loop, size) for index, size in dims]
             pointer = self.group.allocate(math.prod(shape) * element_bytes(access.type), place)
             buffer = StridedPointer(pointer, row_major_strides(shape))
             first = origin_offset(self.emit, buffer.position(access).strides, own.starts)

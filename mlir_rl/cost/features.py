@@ -122,7 +122,7 @@ def _of_tree(tree: LoopTree, flows: tuple[Flow, ...], machine: Machine) -> list[
 
 
 def _of_stream(tree: LoopTree, flow: Flow, outer: For | None, machine: Machine) -> list[float]:
-    """What one register tile reads of an access over its whole reduction, and whether the next tile reads that again."""
+    """What one register tile reads of an access over its whole reduction, and whether the next reads that again."""
     access, panel, (l1, l2, _) = flow.access, list(tree.kernel.sizes), machine.caches
     step = footprint(access, panel)
     for level in (each for each in tree.loops if each.accumulating):

@@ -175,7 +175,9 @@ class OpFeatures:
             bool(shared),
             log_scale(2 * tiles / threads) if shared else 0,
             tiles / (-(-math.ceil(tiles) // threads) * threads),
-            *(against(size, capacity) for capacity in machine.caches),
+            against(size, machine.caches[0]),
+            against(size, machine.caches[1]),
+            against(size, machine.caches[2]),
             against(self._core * lanes / tree.compute.iterations, 1),
             refetch / (refetch + self._core),
         )

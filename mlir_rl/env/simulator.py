@@ -42,8 +42,9 @@ class Simulator:
             return self._choice
         if self._choice != RANDOM:
             return host() if self._choice == HOST else MACHINES[self._choice]
-        vectors, l1, l2, l3 = (each[random.integers(len(each))] for each in ((_AVX2, _AVX512), *_CACHE_KIB))
-        return Machine(RANDOM, *vectors, (l1 * _KIB, l2 * _KIB, l3 * _KIB))  # type: ignore[misc, operator]
+        vector_bytes, registers = (_AVX2, _AVX512)[random.integers(2)]
+        l1, l2, l3 = (sizes[random.integers(len(sizes))] * _KIB for sizes in _CACHE_KIB)
+        return Machine(RANDOM, vector_bytes, registers, (l1, l2, l3))
 
     def measure(self, plan: Plan, target: Target) -> Measurement:
         program = plan.state.program

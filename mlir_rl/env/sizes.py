@@ -46,6 +46,7 @@ def size_rows(
     counts = [options + 1, sizes, trips, 2 * tiles / threads]
     option, size, log_trips, per_thread = np.clip(np.log2(counts) / LOG_RANGE, 0, 1)
     ratios = [total / l1, total / l2, total / l3, largest / l1, largest / l2, crowding / l1]
+    tile_in_l1, tile_in_l2, tile_in_l3, input_in_l1, input_in_l2, input_sets_in_l1 = np.tanh(np.log2(ratios) / 3)
     row = SizeRow(
         option,
         size,
@@ -55,9 +56,14 @@ def size_rows(
         whole / (trips * sizes),
         sizes / (np.ceil(sizes / lanes) * lanes),
         np.minimum(used, 2) - 1,
-        used > 1 - 2.5 / machine.vector_registers,
+        np.greater(used, 1 - 2.5 / machine.vector_registers),
         np.minimum(sum(loads) / math.prod(vectors), 2) - 1,
-        *np.tanh(np.log2(ratios) / 3),
+        tile_in_l1,
+        tile_in_l2,
+        tile_in_l3,
+        input_in_l1,
+        input_in_l2,
+        input_sets_in_l1,
         per_thread,
         tiles / (np.ceil(np.ceil(tiles) / threads) * threads),
     )

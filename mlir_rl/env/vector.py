@@ -25,7 +25,7 @@ class MlirRLVectorEnv(VectorEnv[Observation, NDArray[np.int64], NDArray[Any]]):
     last decision ignores its actions, with `info["waiting"]` set, and is measured while the others go on.
     """
 
-    metadata = MlirRLEnv.metadata | {"autoreset_mode": AutoresetMode.NEXT_STEP}  # noqa: RUF012
+    metadata = MlirRLEnv.metadata | {"autoreset_mode": AutoresetMode.NEXT_STEP}
 
     def __init__(self, num_envs: int, lockstep: bool = False, like: MlirRLEnv | None = None, **arguments: Any) -> None:
         """`like` is an environment to fork in place of making one, which stays its caller's to close."""

@@ -33,7 +33,7 @@ class Effort(NamedTuple):
     """The part of `limits.patience_seconds` that it waits for a slowed core."""
 
 
-QUICK = Effort(0.003, 3, 0.02, 0.02)
+QUICK = Effort(0.003, 4, 0.016, 0.02)
 ROOT = Effort(0.05, 5, 0.25, 0.25)
 CAREFUL = Effort(0.1, 7, 0.6, 1)
 _TURNS = 5
@@ -127,7 +127,7 @@ def in_turns(sides: Sequence[tuple[Callable[[], Run], Run]], seconds: float, pat
 
 
 def least_ns(call: Callable[[], object], seconds: float) -> float:
-    """For a call from Python, as when we stand beside a peer. Short ones are timed in batches, to hide the clock's cost."""
+    """For a call from Python, as beside a peer. Short ones are timed in batches, to hide the clock's cost."""
     timer = timeit.Timer(call)
     once = min(timer.repeat(2, 1))
     number = max(1, int(_BATCH_SECONDS / once))

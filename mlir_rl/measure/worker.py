@@ -1,5 +1,6 @@
 """The process that runs native code. It answers jobs on a socket until that closes or its parent is gone."""
 
+import gc
 import resource
 import signal
 from contextlib import suppress
@@ -21,6 +22,7 @@ def main() -> None:
         with suppress(ValueError):  # a lower limit is in force already
             resource.setrlimit(resource.RLIMIT_DATA, (int((limits.memory_gib + _HEADROOM_GIB) * 2**30),) * 2)
         trials = Trials(store, limits)
+        gc.freeze()  # or each full collection walks every module again
         with limits.applied():
             while True:
                 job = connection.recv()

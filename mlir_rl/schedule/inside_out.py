@@ -6,7 +6,7 @@ Every prefix is then a decent kernel. The schedule's text runs the other way, so
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import NamedTuple
 
 from mlir_rl.schedule.actions.fuse_tile import FuseTile
@@ -156,13 +156,10 @@ def _outside_in(base: Plan, levels: list[Level], registers: tuple[Transformation
     plan, steps = base, levels[0].steps
     for level in reversed(levels):
         # In the order of the canonical text, which would otherwise be sorted out step by step.
-        for step in [each for each in steps if isinstance(each, FuseTile)]:
-            plan = plan.then(step)
+        plan = reduce(Plan.then, (each for each in steps if isinstance(each, FuseTile)), plan)
         others = sorted((each for each in steps if not isinstance(each, FuseTile)), key=canonical_order)
-        for step in (*_interchange(plan.state.nest, level, bool(registers)), *others):
-            plan = plan.then(step)
-        for step in (level.band,) if level.band else registers:
-            plan = plan.then(step)
+        interchange = _interchange(plan.state.nest, level, bool(registers))
+        plan = reduce(Plan.then, (*interchange, *others, *([level.band] if level.band else registers)), plan)
         steps = level.steps
     return plan
 

@@ -161,7 +161,7 @@ class Search:
 
 
 def run_together(searches: Iterable["Waits"], count: int) -> Iterator[None]:
-    """Keep `count` going, so that workers measure for some while this process thinks for another. Yields as each ends."""
+    """Keep `count` going, so that workers measure for some while this process thinks. Yields as each one ends."""
     waiting, running = iter(searches), dict["Waits", list[Future[Measurement]]]()
     while running := running | {search: [] for search in islice(waiting, count - len(running))}:
         ready = (each for each, futures in running.items() if not futures or any(f.done() for f in futures))

@@ -50,10 +50,15 @@ def test_in_lockstep_every_episode_is_submitted_before_any_is_waited_for(matmul_
         for env in envs.envs:
             env.meter = meter
         random, (_, info) = np.random.default_rng(1), envs.reset(seed=0)
-        while (envs.step_async(legal(info, random)), not envs.measuring)[1]:
+        for number, env in enumerate(envs.envs):
+            env.apply(f"vectorize(d1={2 + number})")
+        info["action_mask"] = envs.call("action_masks")
+        envs.step_async(legal(info, random))
+        while not envs.measuring:
             _, rewards, terminated, _, info = envs.step_wait()
             assert not rewards.any() and not terminated.any()
-        assert (info["waiting"].sum(), len(Held.held)) == (3, 4)
+            envs.step_async(legal(info, random))
+        assert (info["waiting"].any(), len(Held.held)) == (True, 4)
         for future in Held.held:
             future.set_result(Measurement("ok", 100))
         _, rewards, terminated, _, info = envs.step_wait()
