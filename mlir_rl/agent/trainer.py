@@ -2,6 +2,7 @@
 
 from collections import Counter, deque
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Never
 
@@ -60,6 +61,13 @@ class Trainer:
     @property
     def tried(self) -> int:
         return self.teacher.measurements + self.episodes
+
+    @cached_property
+    def _weights(self) -> torch.Tensor:
+        """A rare family is drawn more often, or what the policy learns for the others would overwrite its part."""
+        families = [benchmark.program.family for benchmark in self.env.benchmarks]
+        counts = Counter(families)
+        return torch.tensor([counts[family] ** -0.5 for family in families])
 
     def resume(self) -> None:
         path = self.checkpoint_path
@@ -161,9 +169,10 @@ class Trainer:
 
     def _draw(self, env: MlirRLEnv, config: ppo.PPOConfig, most: int) -> Playing:
         """A batch of episodes. Those of one benchmark share a seed, and so a simulated machine."""
-        draws = torch.randint(2**31, (config.benchmarks_per_update,), generator=self.random).tolist()
-        seeds = [draw for draw in draws for _ in range(config.episodes_per_benchmark)][:most]
-        names = [env.benchmarks[seed % len(env.benchmarks)].name for seed in seeds]
+        numbers = torch.multinomial(self._weights, config.benchmarks_per_update, True, generator=self.random)
+        draws = torch.stack([numbers, torch.randint(2**31, numbers.shape, generator=self.random)], 1)
+        places, seeds = draws.repeat_interleave(config.episodes_per_benchmark, 0)[:most].T.tolist()
+        names = [env.benchmarks[place].name for place in places]
         return playing(self.policy, MlirRLVectorEnv(len(names), lockstep=True, like=env), names, self.random, seeds)
 
     def _update(self, rollout: Rollout, config: ppo.PPOConfig, progress: float) -> dict[str, float]:
