@@ -48,6 +48,7 @@ def test_the_policy_learns_what_pays(env, tmp_path, batches_ahead):
 
 
 def test_the_warm_up_learns_without_measuring_and_the_curve_is_measured(env, tmp_path):
+    env = env.variant([operators.matmul(96, 200, 128)], simulator=None)
     trainer, root = trainer_in(env, tmp_path), Plan.of(env.benchmarks[0].program)
     trainer.train(8, 1024)
     assert (trainer.warmup_episodes, trainer.tried, trainer.statuses.total()) == (1024, 8, 8)
