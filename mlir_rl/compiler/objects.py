@@ -52,7 +52,7 @@ def kernel_object(scheduled: Scheduled, cpu: str) -> tuple[bytes, Faults]:
     return _kernel_object(_Kernel(sha256(text).digest(), [scheduled]), cpu)
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=64)
 def _kernel_object(kernel: _Kernel, cpu: str) -> tuple[bytes, Faults]:
     scheduled = kernel.pending.pop()
     count, faults = len(body_of(scheduled.kernel).arguments), lower(scheduled)
