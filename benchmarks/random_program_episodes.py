@@ -16,6 +16,7 @@ from tqdm import tqdm
 import mlir_rl
 from benchmarks.random_programs import RandomProgram, random_program
 from mlir_rl.env.environment import MlirRLEnv
+from mlir_rl.registry import DEFAULT_ID
 
 _PROGRAMS_PER_ENVIRONMENT = 50
 
@@ -29,14 +30,14 @@ class Episode(NamedTuple):
     detail: str
 
 
-def play(seeds: Sequence[int], episodes: int, threads: int) -> Iterator[Episode]:
+def play(seeds: Sequence[int], episodes: int, threads: int, id_: str = DEFAULT_ID) -> Iterator[Episode]:
     """That many episodes on the program of each seed."""
     programs = {seed: random_program(seed) for seed in seeds}
     with tempfile.TemporaryDirectory() as folder:
         files = [Path(folder, f"random_{seed}.mlir") for seed in seeds]
         for file, program in zip(files, programs.values(), strict=True):
             file.write_text(program.text)
-        with gym.make("mlir_rl:MlirRL-v1", files=files, threads=threads, cache=False) as env:
+        with gym.make(f"mlir_rl:{id_}", files=files, threads=threads, cache=False) as env:
             for file, (seed, program) in zip(files, programs.items(), strict=True):
                 random = Random(seed)
                 for _ in range(episodes):
@@ -76,10 +77,13 @@ def main() -> None:
     parser.add_argument("--episodes", type=int, default=2, help="for each program and number of threads")
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--seed", type=int, default=0, help="that of the first program")
+    parser.add_argument("--env", default=DEFAULT_ID, help="whose masks the episodes follow")
     options = parser.parse_args()
     seeds = range(options.seed, options.seed + options.programs)
     batches = [seeds[at : at + _PROGRAMS_PER_ENVIRONMENT] for at in range(0, len(seeds), _PROGRAMS_PER_ENVIRONMENT)]
-    episodes = (each for batch in batches for n in options.threads for each in play(batch, options.episodes, n))
+    episodes = (
+        each for batch in batches for n in options.threads for each in play(batch, options.episodes, n, options.env)
+    )
     outcomes: Counter[str] = Counter()
     for episode in tqdm(episodes, total=len(seeds) * options.episodes * len(options.threads)):
         outcomes[episode.outcome] += 1
