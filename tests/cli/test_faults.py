@@ -18,7 +18,7 @@ from tests.support import TRAIN, finished, refusal, start_training
 
 pytestmark = pytest.mark.slow
 
-SMALL_BATCHES = ("hydra.run.dir=run", "agent.benchmarks_per_update=1")
+SMALL_BATCHES = ("hydra.run.dir=run", "agent.benchmarks_per_update=1", "warmup=0")
 DIES_IN_THIRD_CHECKPOINT = f"""
 import os, runpy, signal, psutil
 saves = []

@@ -259,7 +259,9 @@ def test_radii_hold_what_a_kernel_gives_after_a_rounded_sum(element, part):
         got = mlir_rl.compile(program, random_plan(program, seed).schedule)(*arguments)
         assert mismatch([got], [right]) is None, epilogue
         radii = np.broadcast_to(right.spread, got.shape)[np.isfinite(right.value)]
-        assert np.median(radii) < 2000 * float(ml_dtypes.finfo(got.dtype).eps), epilogue
+        # In bf16, a cast to an integer really can go either way in over half of the cells.
+        typical = np.quantile(radii, 0.25 if "fptosi" in epilogue else 0.5)
+        assert typical < 2000 * float(ml_dtypes.finfo(got.dtype).eps), epilogue
 
 
 INTEGER_OPS = {
