@@ -1,20 +1,15 @@
-"""The best single schedule for each family: chosen from a grid on the validation split, and timed on eval."""
+"""The best single schedule for each family: chosen from a grid."""
 
-import math
-import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from itertools import product
 
 from mlir_rl.benchmarks.benchmark import Benchmark
 from mlir_rl.benchmarks.sources import select
-from mlir_rl.cli.output import print_table
 from mlir_rl.env.rewards import episode_return
 from mlir_rl.errors import ScheduleError
-from mlir_rl.evaluation.scores import geomean, score
 from mlir_rl.measure.meter import Meter
 from mlir_rl.schedule.schedule import Plan, Schedule
-from mlir_rl.units import times
 
 REGISTER_TILES = ((8, 8), (16, 1), (16, 4), (16, 6), (16, 8), (24, 4), (32, 4), (32, 8), (64, 1), (64, 4), (64, 6))
 """Those that suit AVX2, and those that suit AVX-512."""
@@ -44,27 +39,12 @@ def planned(benchmark: Benchmark, text: str) -> Plan:
     return plan
 
 
-def speedup(benchmarks: Sequence[Benchmark], text: str, meter: Meter, careful: bool) -> float:
-    """The grid is judged by rewards, as a policy is in training."""
-    plans = [planned(each, text) for each in benchmarks]
-    if careful:
-        return geomean(score(plans, meter, 1, text)) or 0.0
-    found = [future.result() for future in [meter.submit(plan) for plan in plans]]
-    return math.exp(statistics.fmean(episode_return(each, each.root_ns) for each in found))
+def best_fixed(family: str, meter: Meter) -> str:
+    """The grid is judged by its rewards on the validation split, as a policy is in training."""
+    benchmarks = [each for each in select(split="validation") if each.program.family == family]
 
+    def earned(text: str) -> float:
+        futures = [meter.submit(planned(each, text)) for each in benchmarks]
+        return sum(episode_return(found, found.root_ns) for found in (future.result() for future in futures))
 
-def main() -> None:
-    rows = []
-    with Meter() as meter:
-        for family in LOOP_PAIRS:
-            validation, evaluation = (
-                [each for each in select(split=split) if each.program.family == family]
-                for split in ("validation", "eval")
-            )
-            _, best = max((speedup(validation, text, meter, careful=False), text) for text in grid(family))
-            rows.append((family, len(evaluation), times(speedup(evaluation, best, meter, careful=True)), best))
-    print_table(("family", "programs", "speedup", "schedule"), rows)
-
-
-if __name__ == "__main__":
-    main()
+    return max(grid(family), key=earned)
