@@ -83,7 +83,7 @@ def _cycles_per_byte(size: float, machine: Machine) -> float:
     return _CYCLES_PER_BYTE[(size > l1) + (size > l2) + (size > l3 / 2)]
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=1024)
 def cycles_and_flows(tree: LoopTree, machine: Machine) -> tuple[float, tuple[Flow, ...]]:
     """The cycles of the instructions, and what each access moves."""
     compute = tree.compute

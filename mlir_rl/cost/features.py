@@ -48,7 +48,7 @@ def _describe(cost: TreeCost, program_bytes: int, machine: Machine) -> list[floa
 
 
 def _log(value: float) -> float:
-    return math.log2(max(value, 1e-3)) / 6
+    return math.log2(value if value > 1e-3 else 1e-3) / 6
 
 
 def _fit(size: float, capacity: int) -> float:

@@ -10,6 +10,8 @@ CACHE_LINE = 64
 PAGE = 4096
 _FULL = 0.55
 """Of a cache: misses set in when this much of it is in use."""
+_SPILLED = 0.7
+"""With this much more, everything misses."""
 _PREFETCHED_STREAMS = 32
 _PREFETCH_LAG = 192
 """Bytes into a run of memory by which the hardware prefetcher has caught up."""
@@ -70,7 +72,7 @@ def traffic(tree: LoopTree, accesses: list[Access], caches: tuple[int, int, int]
 
     prints = [covered(number) for number in range(len(accesses))]
     past_l1, past_l2 = ([each.bytes for each in prints] for _ in range(2))
-    streams = list(prints)
+    streams, levels = list(prints), ((past_l1, caches[0]), (past_l2, caches[1]))
     for node in reversed(tree.nodes):
         if isinstance(node, Copy) and not node.once:
             # The copy reads the input once, in the order of its memory.
@@ -92,12 +94,11 @@ def traffic(tree: LoopTree, accesses: list[Access], caches: tuple[int, int, int]
                 after = prints[number] = covered(number)
                 if streams[number].runs <= _PREFETCHED_STREAMS:
                     streams[number] = after
-            size, pressure = after.bytes, max(total, before.crowding)
-            if pressure <= _FULL * caches[0]:
-                past_l1[number] = past_l2[number] = size
-                continue
-            for past, capacity in ((past_l1, caches[0]), (past_l2, caches[1])):
-                past[number] = size + max(0, trips * past[number] - size) * _missed(pressure, capacity)
+            size, pressure = after.bytes, max(total, before.crowding) if before.gap else total
+            for past, capacity in levels:
+                again = trips * past[number] - size
+                misses = again > 0 and pressure > _FULL * capacity
+                past[number] = size + again * _missed(pressure, capacity) if misses else size
     prefetched = [node.access for node in tree.nodes if isinstance(node, Prefetch)]
     return [
         Traffic(each.bytes, l1, l2, 1.0 if access in prefetched else _scatter(stream))
@@ -110,4 +111,5 @@ def _scatter(stream: Footprint) -> float:
 
 
 def _missed(size: float, capacity: int) -> float:
-    return min(1.0, max(0.0, size / capacity - _FULL) / 0.7)
+    excess = size / capacity - _FULL
+    return 0.0 if excess < 0 else 1.0 if excess > _SPILLED else excess / _SPILLED

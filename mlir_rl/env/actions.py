@@ -82,18 +82,21 @@ class ActionTable:
             *(f"loop_{loop}" for loop in range(menu.max_loops)),
             *(f"operand_{operand}" for operand in range(menu.max_operands)),
         )
-        self._numbers = {meaning: number for number, meaning in enumerate(self.meanings)}
+        self._numbers: dict[str, dict[int, int]] = {}
+        for number, (kind, option) in enumerate(self.meanings):
+            self._numbers.setdefault(kind, {})[option] = number
 
     def __len__(self) -> int:
         return len(self.meanings)
 
     def mask(self, choice: Choice) -> NDArray[np.bool_]:
-        mask = np.zeros(len(self.meanings), bool)
-        mask[[self._numbers[choice.kind, option] for option in choice.options]] = True
-        return mask
+        mask, numbers = bytearray(len(self.meanings)), self._numbers[choice.kind]
+        for option in choice.options:
+            mask[numbers[option]] = 1
+        return np.frombuffer(mask, bool)
 
     def number(self, choice: Choice, option: int) -> int:
-        return self._numbers[choice.kind, option]
+        return self._numbers[choice.kind][option]
 
     def option(self, choice: Choice, action: int) -> int | None:
         """What `action` picks in `choice`; None if it is illegal."""

@@ -9,17 +9,18 @@ from numpy.typing import NDArray
 Floats = NDArray[np.float32]
 LOG_RANGE = 16
 """Counts and sizes are on a log scale that reaches 1 at two to this power."""
+_LARGEST = 1 << LOG_RANGE
 DESCRIBED_ACCESSES = ("output", "input_0", "input_1", "input_2")
 DESCRIBED_TILES = 3
 
 
 def log_scale(count: float) -> float:
-    return min(1.0, math.log2(count) / LOG_RANGE) if count > 1 else 0.0
+    return 0.0 if count <= 1 else 1.0 if count > _LARGEST else math.log2(count) / LOG_RANGE
 
 
 def against(size: float, capacity: float) -> float:
     """A ratio on a log scale, squashed so that it is sharpest where `size` just fits."""
-    return math.tanh(math.log2(max(size, 1e-3) / capacity) / 3)
+    return math.tanh(math.log2((size if size > 1e-3 else 1e-3) / capacity) / 3)
 
 
 class LoopFacts(NamedTuple):

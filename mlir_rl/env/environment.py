@@ -26,6 +26,7 @@ from mlir_rl.machine import Machine, Target, host
 from mlir_rl.measure.meter import MEASURES, Meter, measurer_for
 from mlir_rl.measure.promises import Promise, done
 from mlir_rl.schedule.cursor import Cursor
+from mlir_rl.schedule.draft import Draft
 from mlir_rl.schedule.render import render
 from mlir_rl.schedule.schedule import Plan, scan
 
@@ -133,7 +134,8 @@ class MlirRLEnv(gymnasium.Env[Observation, int]):
         make_measurer = measurer_for("local" if self.simulator else measure, address)
         self.meter = Meter(cache, workers, make_measurer=make_measurer, spread=True)
         self.roots, self.table = RootTimes(), ActionTable(self.menu)
-        self._observer = observer_for(self.menu, host())
+        self._machine = host()
+        self._observer = observer_for(self.menu, self._machine)
         self.action_names, self.observation_columns = self.table.names, self._observer.columns
         self.shapes = self._observer.shapes
         self.action_space = gymnasium.spaces.Discrete(len(self.table))  # type: ignore[assignment]
@@ -141,6 +143,7 @@ class MlirRLEnv(gymnasium.Env[Observation, int]):
         self.observation_space = gymnasium.spaces.Dict(dict(boxes))  # type: ignore[assignment]
         self._by_name = {benchmark.name: benchmark for benchmark in self.benchmarks}
         self._best_times: dict[str, int] = {}
+        self._starts: dict[str, Draft] = {}
         self._cursor: Cursor | None = None
         self._ended = self._is_fork = False
 
@@ -156,8 +159,12 @@ class MlirRLEnv(gymnasium.Env[Observation, int]):
         else:
             raise MlirRLError(f"there is no benchmark {name!r} here; some names are {', '.join([*self._by_name][:5])}")
         program = benchmark.program
-        self._machine = self.simulator.machine(self.np_random) if self.simulator else self.meter.machine_for(program)
-        self._cursor, self._observer = Cursor(Plan.of(program), self.menu), observer_for(self.menu, self._machine)
+        machine = self.simulator.machine(self.np_random) if self.simulator else self.meter.machine_for(program)
+        if machine != self._machine:
+            self._machine, self._observer = machine, observer_for(self.menu, machine)
+        if benchmark.name not in self._starts:
+            self._starts[benchmark.name] = self.menu.draft.start(Plan.of(program))
+        self._cursor = Cursor(self._starts[benchmark.name], self.menu)
         self._benchmark, self._ended, self._paid = benchmark, False, 0.0
         self._steps_left = STEPS_PER_OP * len(program.operations)
         return self._observer.observe(self._cursor), self._with_mask({"benchmark": benchmark.name})
@@ -208,7 +215,7 @@ class MlirRLEnv(gymnasium.Env[Observation, int]):
         """A fork with other programs, or another source of rewards."""
         fork = self.fork()
         fork.benchmarks, fork.simulator = list(benchmarks), simulator
-        fork._by_name = {benchmark.name: benchmark for benchmark in benchmarks}
+        fork._by_name, fork._starts = {benchmark.name: benchmark for benchmark in benchmarks}, {}
         return fork
 
     @property

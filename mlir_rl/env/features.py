@@ -46,11 +46,13 @@ class OpFeatures:
         band = len(draft.base.state.nest.bands) if self._has_tile else None
         outermost = [each for each in tree.loops if each.band == band and each.trips > 1]
         places, covered = {}, list(inner)
+        touched = {access: footprint(access, inner).bytes for access in self._flows} if outermost else {}
         for position in range(len(outermost), 0, -1):
-            each = outermost[position - 1]
-            step = sum([footprint(access, covered).bytes for access in self._flows])
+            each, step = outermost[position - 1], sum(touched.values())
             place = (position / len(outermost), position == len(outermost), each.parallel)
             places[each.loop], covered[each.loop] = (*place, against(step, l1), against(step, l2)), each.span
+            if position > 1:
+                touched |= {access: footprint(access, covered).bytes for access in touched if each.loop in access.loops}
         tiles = [nest.tile_at(level) for level in range(len(nest.bands), 0, -1)][: columns.DESCRIBED_TILES]
         for loop, extent in enumerate(nest.compute.extents):
             if extent > 1:
@@ -71,7 +73,7 @@ class OpFeatures:
     def operands(self, height: int, width: int) -> Floats:
         rows = np.zeros((height, width), np.float32)
         for number, access in enumerate(self._nest.compute.reads[:height]):
-            row = (*self._operand_facts(access), *self._operand_schedule(self._flows[access]))
+            row = self._operand_facts(access) + self._operand_schedule(self._flows[access])
             rows[number, : len(row)] = row
         return rows
 

@@ -19,8 +19,6 @@ ASKED_COLUMN, _ANSWERED_SIZE, _PICKED, _PICKED_LAST = range(-len(columns.LoopDec
 
 
 class Observer:
-    """Keeps the features of the last op that it saw, since most steps change only the pending decision."""
-
     def __init__(self, menu: Menu, machine: Machine) -> None:
         self._menu, self._target = menu, Target(machine, menu.threads)
         decision = [*(f"picks_{kind}" for kind in _KINDS), *(f"in_{action.name}" for action in menu.actions)]
@@ -36,7 +34,6 @@ class Observer:
         self.shapes = {key: (*rows.get(key, ()), len(names)) for key, names in self.columns.items()}
         self._size_rows = {size: row for row, size in enumerate((WHOLE, *menu.sizes))}
         self._machine = features.machine_vector(*self._target)
-        self._seen: tuple[InsideOut, Floats, Floats, Floats] | None = None
 
     def observe(self, cursor: Cursor) -> Observation:
         draft, choice = cursor.draft, cursor.choice
@@ -44,12 +41,9 @@ class Observer:
         if cursor.done:
             empty = {key: np.zeros(shape, np.float32) for key, shape in self.shapes.items()}
             return empty | {"machine": self._machine.copy()}
-        seen = self._seen  # read once, since forks on other threads share this observer
-        if seen is None or seen[0] is not draft:
-            found = features.OpFeatures(draft, self._target)
-            arrays = found.loops(*self.shapes["loops"]), found.operands(*self.shapes["operands"]), found.op()
-            seen = self._seen = (draft, *arrays)
-        loops, operands, op = seen[1].copy(), seen[2].copy(), seen[3].copy()
+        # Most steps change only the pending decision.
+        seen = draft.kept("features", (self._menu, self._target), lambda: self._features(draft))
+        loops, operands, op = seen[0].copy(), seen[1].copy(), seen[2].copy()
 
         spans, sizes, picked = draft.base.state.nest.tile, dict[int, int](), list[int]()
         for asked, option in cursor.answers:
@@ -84,6 +78,10 @@ class Observer:
             "decision": decision,
             "machine": self._machine.copy(),
         }
+
+    def _features(self, draft: InsideOut) -> tuple[Floats, Floats, Floats]:
+        found = features.OpFeatures(draft, self._target)
+        return found.loops(*self.shapes["loops"]), found.operands(*self.shapes["operands"]), found.op()
 
     def _sizes(self, cursor: Cursor, draft: InsideOut, answered: dict[int, int], picked: list[int]) -> Floats:
         assert cursor.action is not None

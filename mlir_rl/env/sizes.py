@@ -2,8 +2,10 @@
 
 import math
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from mlir_rl.cost.traffic import CACHE_LINE, PAGE, footprint
 from mlir_rl.env.columns import LOG_RANGE, Floats, SizeRow
@@ -12,9 +14,10 @@ from mlir_rl.machine import Target
 from mlir_rl.schedule.transformation import Choice
 
 Tile = tuple[int, ...]
+Column = NDArray[np.floating[Any]]
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=256)
 def size_rows(
     choice: Choice,
     compute: Compute,
@@ -27,9 +30,8 @@ def size_rows(
     """A row for each option. `tile` has the sizes so far, and is itself the register tile if `registers` is None."""
     assert choice.loop is not None
     loop, whole, (machine, threads) = choice.loop, spans[choice.loop], target
-    options = np.array(choice.options, np.float32)
-    sizes = np.where(options > 0, options * choice.unit, np.float32(whole))
-    trips, lanes = np.ceil(whole / sizes), machine.vector_bytes // compute.widest_bytes
+    lanes = machine.vector_bytes // compute.widest_bytes
+    sizes, own = _own_columns(choice.options, choice.unit, whole, lanes)
 
     vectors: list[float | Floats] = [*(registers or tile)]
     if registers is None:
@@ -40,56 +42,60 @@ def size_rows(
     loads = [math.prod([vectors[n] for n in access.loops]) for access in compute.inputs]
     used = math.prod(kept) / machine.vector_registers
 
-    total, largest, crowding = _footprints(compute, tile, loop, sizes, whole)
     tiles = math.prod([spans[n] / size for n, size in enumerate(tile) if n != loop]) * whole / sizes
-    l1, l2, l3 = machine.caches
-    counts = [options + 1, sizes, trips, 2 * tiles / threads]
-    option, size, log_trips, per_thread = np.clip(np.log2(counts) / LOG_RANGE, 0, 1)
-    ratios = [total / l1, total / l2, total / l3, largest / l1, largest / l2, crowding / l1]
-    tile_in_l1, tile_in_l2, tile_in_l3, input_in_l1, input_in_l2, input_sets_in_l1 = np.tanh(np.log2(ratios) / 3)
-    row = SizeRow(
-        option,
-        size,
-        log_trips,
-        trips == 1,
-        whole % sizes == 0,
-        whole / (trips * sizes),
-        sizes / (np.ceil(sizes / lanes) * lanes),
-        np.minimum(used, 2) - 1,
-        np.greater(used, 1 - 2.5 / machine.vector_registers),
-        np.minimum(sum(loads) / math.prod(vectors), 2) - 1,
-        tile_in_l1,
-        tile_in_l2,
-        tile_in_l3,
-        input_in_l1,
-        input_in_l2,
-        input_sets_in_l1,
-        per_thread,
-        tiles / (np.ceil(np.ceil(tiles) / threads) * threads),
-    )
-    rows = np.empty((len(row), len(sizes)), np.float32)
-    for number, column in enumerate(row):
-        rows[number] = column
+    (l1, l2, l3), footprints = machine.caches, _footprints(compute, tile, loop, sizes, whole)
+    capacities = np.array([[l1], [l2], [l3], [l1], [l2], [l1]], np.float32)
+
+    # In the order of `SizeRow`. NumPy takes longer to call than to compute here, so columns go together.
+    rows = np.empty((len(SizeRow._fields), len(sizes)), np.float32)
+    rows[:7] = own
+    rows[7], rows[9] = used, sum(loads) / math.prod(vectors)
+    rows[8] = rows[7] > 1 - 2.5 / machine.vector_registers
+    rows[7:10:2] = np.minimum(rows[7:10:2], 2) - 1
+    rows[10:13], rows[13:15], rows[15] = footprints
+    rows[10:16] = np.tanh(np.log2(rows[10:16] / capacities) / 3)
+    rows[16] = _log_scale(tiles * (2 / threads))
+    rows[17] = tiles / (np.ceil(np.ceil(tiles) / threads) * threads)
     return rows.T
 
 
-def _footprints(compute: Compute, tile: Tile, loop: int, sizes: Floats, whole: int) -> tuple[Floats, Floats, Floats]:
+@lru_cache(maxsize=4096)
+def _own_columns(options: tuple[int, ...], unit: int, whole: int, lanes: int) -> tuple[Floats, Floats]:
+    """The sizes in iterations, and the first columns, which do not depend on the other loops."""
+    multiples = np.array(options, np.float32)
+    sizes = np.where(multiples > 0, multiples * unit, np.float32(whole))
+    trips = np.ceil(whole / sizes)
+    fits = [trips == 1, whole % sizes == 0, whole / (trips * sizes), sizes / (np.ceil(sizes / lanes) * lanes)]
+    return sizes, np.array([*_log_scale(np.array([multiples + 1, sizes, trips])), *fits], np.float32)
+
+
+def _log_scale(counts: Column) -> Column:
+    return np.minimum(np.maximum(np.log2(counts), 0), LOG_RANGE) / LOG_RANGE
+
+
+def _footprints(
+    compute: Compute, tile: Tile, loop: int, sizes: Column, whole: int
+) -> tuple[Column | float, Column | float, Column | float]:
     """The bytes of all operands; then the bytes and the cache sets of the largest input that grows with the loop."""
-    total = np.zeros_like(sizes)
-    largest = crowding = total + 1
+    total: Column | float = 0.0
+    largest: Column | float = 1.0
+    crowding, along = largest, (sizes - 2) / max(1, whole - 3)
+    samples = [(*tile[:loop], size, *tile[loop + 1 :]) for size in (1, 2, max(3, whole - 1))]
     for access in (*compute.outputs, *compute.inputs):
-        least = footprint(access, (*tile[:loop], 1, *tile[loop + 1 :]))
         if loop not in access.loops:
-            total += least.bytes
+            total += footprint(access, tile).bytes
             continue
         # A footprint's length and its number of rows are each linear in a size, until rows join up.
-        first, second = (footprint(access, (*tile[:loop], size, *tile[loop + 1 :])) for size in (2, max(3, whole - 1)))
-        along = (sizes - 2) / max(1, whole - 3)
-        run = np.maximum(first.run + along * (second.run - first.run), CACHE_LINE)
-        runs = np.maximum(first.runs + along * (second.runs - first.runs), min(least.runs, second.runs))
+        least, first, second = [footprint(access, sample) for sample in samples]
+        run = _line(first.run, second.run, along, CACHE_LINE)
+        runs = _line(first.runs, second.runs, along, min(least.runs, second.runs))
         own = run * runs
         total += own
         if access in compute.inputs:
-            sets = runs * np.maximum(run, math.gcd(second.gap, PAGE) if second.gap else 0)
+            sets = np.maximum(own, runs * math.gcd(second.gap, PAGE)) if second.gap else own
             largest, crowding = np.maximum(largest, own), np.maximum(crowding, sets)
     return total, largest, crowding
+
+
+def _line(start: float, end: float, along: Column, least: float) -> Column | float:
+    return max(start, least) if start == end else np.maximum(start + along * (end - start), least)

@@ -82,11 +82,11 @@ class Compute:
     def extents(self) -> tuple[int, ...]:
         return tuple(loop.extent for loop in self.loops)
 
-    @property
+    @cached_property
     def iterations(self) -> int:
         return math.prod(self.extents)
 
-    @property
+    @cached_property
     def carried(self) -> tuple[Carried, ...]:
         return tuple(Carried(slot, start.type) for slot, start in enumerate(self.starts))
 

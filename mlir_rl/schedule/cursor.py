@@ -43,7 +43,7 @@ class Cursor:
                 self._answer(self._decisions, self.choice.options[0])
         except StopIteration as finished:
             stage = self._stage_after(finished.value)
-            self._arrive(*self._moved_to(self.draft.then(finished.value), stage))
+            self._arrive(*self._moved_to(self.draft.after(finished.value), stage))
             return finished.value
         return None
 
@@ -104,10 +104,14 @@ class Cursor:
         self.action = self._decisions = None
         self.answers: list[tuple[Choice, int]] = []
         self._chosen: list[int] = []
+        self.choice = draft.kept("choice", (menu, stage), self._first_choice)
+
+    def _first_choice(self) -> Choice:
+        draft, menu = self.draft, self.menu
         actions = [] if draft.state.done else list(enumerate(menu.actions))
         if menu.order is not None:
-            actions = [(n, action) for n, action in actions if menu.stage_after(stage, action.name) is not None]
-        self.choice = Choice("transformation", tuple(n for n, action in actions if draft.offers(action, menu)))
+            actions = [(n, action) for n, action in actions if menu.stage_after(self._stage, action.name) is not None]
+        return Choice("transformation", tuple([n for n, action in actions if draft.offers(action, menu)]))
 
 
 def _restored(draft: Draft, menu: Menu, stage: int, chosen: list[int]) -> Cursor:

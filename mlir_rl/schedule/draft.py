@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, Self
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+from weakref import WeakValueDictionary
 
 from mlir_rl.errors import ScheduleError
 from mlir_rl.schedule.transformation import WHOLE, Choice, Decisions, Menu, Transformation, require
@@ -12,9 +14,11 @@ if TYPE_CHECKING:
     from mlir_rl.schedule.schedule import Plan
     from mlir_rl.schedule.state import State
 
+_Value = TypeVar("_Value")
+
 
 class Draft(ABC):
-    """An immutable record of what has been chosen."""
+    """An immutable record of what has been chosen. Episodes that choose alike share one, and what follows from it."""
 
     plan: Plan
     """All of it, as a schedule that can be measured."""
@@ -44,6 +48,23 @@ class Draft(ABC):
     @abstractmethod
     def steps_to(self, goal: Plan) -> list[Transformation]:
         """The transformations that schedule a fresh op as `goal` does, in this draft's order."""
+
+    def after(self, transformation: Transformation) -> Self:
+        """As `then`, but the very same draft for as long as another episode holds it."""
+        known: WeakValueDictionary[Transformation, Self] = self.kept("after", None, WeakValueDictionary)
+        if (draft := known.get(transformation)) is None:
+            draft = known[transformation] = self.then(transformation)
+        return draft
+
+    def kept(self, name: str, key: object, compute: Callable[[], _Value]) -> _Value:
+        """What `compute` gives. It runs only if `key` is not the one that `name` last came with."""
+        memo = vars(self).setdefault("_memo", {})
+        if (found := memo.get(name)) is None or found[0] != key:
+            found = memo[name] = (key, compute())
+        return found[1]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_memo"}
 
     def offers(self, action: type[Transformation], menu: Menu) -> bool:
         return not self.refusal(action) and action.offered(self.view(action), menu)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from mlir_rl.schedule.actions.fuse_tile import FuseTile
 from mlir_rl.schedule.actions.interchange import Interchange
+from mlir_rl.schedule.actions.parallelize import Parallelize
 from mlir_rl.schedule.actions.prefetch import Prefetch
 from mlir_rl.schedule.actions.stop import Stop
 from mlir_rl.schedule.actions.tile import MAX_BANDS, Tile
@@ -21,6 +22,7 @@ from mlir_rl.schedule.schedule import Plan, canonical_order
 from mlir_rl.schedule.state import State
 from mlir_rl.schedule.transformation import Stage, Transformation
 
+_TILINGS = (Tile, Parallelize)
 _TOO_LATE = {
     Stage.STRUCTURE: "it must come before the register tile, and before cache tiles, packing and interchange",
     Stage.REGISTERS: "the register tile must come before cache tiles, packing and interchange",
@@ -55,7 +57,7 @@ class InsideOut(Draft):
     @cached_property
     def state(self) -> State:
         state, pending = self.plan.state, self.base.state.pending
-        return state if state.pending is pending else replace(state, pending=pending)
+        return state if state.pending is pending else state.visiting(pending)
 
     @cached_property
     def inner_tile(self) -> tuple[int, ...]:
@@ -70,7 +72,7 @@ class InsideOut(Draft):
             return "the op has its register tile already"
         if action is Prefetch and self.state.nest.vector_loop is None:
             return "it fetches for a register tile, and the op has none"
-        if not issubclass(action, Tile):
+        if action not in _TILINGS:
             return action.refusal(self.view(action))
         if (band := self.levels[-1].band) and band.parallel:
             return "the tiles that run in parallel are the outermost"
@@ -79,7 +81,7 @@ class InsideOut(Draft):
         return action.refusal(self.base.state)
 
     def view(self, action: type[Transformation]) -> State:
-        if issubclass(action, Tile):
+        if action in _TILINGS:
             return self._to_tile
         if action is Interchange:
             return self._to_reorder
@@ -131,7 +133,7 @@ class InsideOut(Draft):
     @cached_property
     def _inside_latest_tile(self) -> State:
         nest, count = self.state.nest, len(self.base.state.nest.bands) + 1
-        return self.state.with_nest(replace(nest, tile=self.inner_tile, bands=nest.bands[:count]))
+        return self.state.with_nest(nest._replace(tile=self.inner_tile, bands=nest.bands[:count]))
 
     @cached_property
     def _to_tile(self) -> State:
@@ -139,7 +141,7 @@ class InsideOut(Draft):
         base, last = self.base.state.nest, self.levels[-1]
         order = tuple(sorted(last.order, key=base.is_reduction)[::-1])
         inner = self.inner_tile if last.band else ()
-        return self.state.with_nest(replace(base, order=order, registers=self.state.nest.registers, inner_tile=inner))
+        return self.state.with_nest(base._replace(order=order, registers=self.state.nest.registers, inner_tile=inner))
 
     @cached_property
     def _to_reorder(self) -> State:
@@ -149,7 +151,7 @@ class InsideOut(Draft):
         lanes = None if last.band else self.state.nest.vector_loop
         order = last.order if lanes is None else tuple(sorted(last.order, key=base.is_reduction))
         done = len(base.bands) if last.reordered else None
-        return self.state.with_nest(replace(base, tile=trips, order=order, vector_loop=lanes, reordered_at=done))
+        return self.state.with_nest(base._replace(tile=trips, order=order, vector_loop=lanes, reordered_at=done))
 
 
 def _outside_in(base: Plan, levels: list[Level], registers: tuple[Transformation, ...]) -> Plan:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from mlir_rl.ir.compute import Compute
@@ -44,8 +43,7 @@ class Site(NamedTuple):
     binding: tuple[BoundLoop, ...] = ()
 
 
-@dataclass(frozen=True, eq=False)
-class Nest:
+class Nest(NamedTuple):
     """Bands of tile loops, then inner loops in `order`, then a register tile.
 
     Every size divides the size above it in the same loop, the loop's whole extent aside. So each loop has one
@@ -90,14 +88,14 @@ class Nest:
         sizes = host.tile_at(site.level)
         bound = {loop: sizes[host_loop] // divisor for loop, host_loop, divisor in site.binding}
         tile = tuple(min(extent, bound.get(loop, extent)) for loop, extent in enumerate(self.compute.extents))
-        return replace(self, site=site, tile=tile, outer_tile=tile)
+        return self._replace(site=site, tile=tile, outer_tile=tile)
 
     def computing(self, compute: Compute) -> Nest:
         """This untouched nest with another computation, whose bound loops have not changed."""
         bound = self.bound_loops
         tile = tuple(self.tile[loop] if loop in bound else extent for loop, extent in enumerate(compute.extents))
         fresh = Nest.of(self.source, compute, self.helper)
-        return replace(fresh, site=self.site, fused=self.fused, tile=tile, outer_tile=tile)
+        return fresh._replace(site=self.site, fused=self.fused, tile=tile, outer_tile=tile)
 
     @property
     def untouched(self) -> bool:
@@ -131,5 +129,8 @@ class Nest:
         return size <= tile and (tile == self.compute.extents[loop] or tile % size == 0)
 
     def tile_at(self, level: int) -> tuple[int, ...]:
-        steps = dict(step for band in self.bands[:level] for step in band.steps)
-        return tuple(steps.get(loop, size) for loop, size in enumerate(self.outer_tile))
+        tile = list(self.outer_tile)
+        for band in self.bands[:level]:
+            for loop, step in band.steps:
+                tile[loop] = step
+        return tuple(tile)

@@ -63,7 +63,10 @@ class State:
         count = len(self.pending) - 1
         while count and self.pending[count - 1] not in self.nests:
             count -= 1
-        return replace(self, pending=self.pending[:count])
+        return self.visiting(self.pending[:count])
+
+    def visiting(self, pending: tuple[str, ...]) -> State:
+        return State(self.program, self.nests, pending, self.readers, self.producers)
 
     def with_nest(self, nest: Nest) -> State:
         """Replace a nest by one that reads the same tensors."""

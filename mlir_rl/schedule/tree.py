@@ -140,8 +140,10 @@ def loop_tree(nest: Nest, producers: Mapping[int, Sequence[LoopTree]] | None = N
     nodes: list[Node] = []
     spans = list(nest.outer_tile)
     for level, band in enumerate((*nest.bands, None)):
-        nodes += map(Producer, producers.get(level, ()) if producers else ())
-        nodes += (Copy(each.access, tuple(spans), each.once) for each in nest.packings if each.level == level)
+        if producers:
+            nodes += map(Producer, producers.get(level, ()))
+        if nest.packings:
+            nodes += [Copy(each.access, tuple(spans), each.once) for each in nest.packings if each.level == level]
         for loop, step in band.steps if band else ():
             nodes.append(For(loop, spans[loop], step, level, nest.is_reduction(loop), bool(band and band.parallel)))
             spans[loop] = step

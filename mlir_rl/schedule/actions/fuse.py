@@ -89,7 +89,7 @@ class Fuse(Transformation):
         else:
             fused = nest.computing(_inlined(nest.compute, producer.compute))
         unused = state.readers_of(producer) == frozenset([nest.tag])
-        return state.rewired([replace(fused, fused=(*nest.fused, producer.tag))], [producer.tag] if unused else [])
+        return state.rewired([fused._replace(fused=(*nest.fused, producer.tag))], [producer.tag] if unused else [])
 
 
 def _reads_of(consumer: Compute, producer: Compute) -> dict[Access, int]:

@@ -1,5 +1,5 @@
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Self
 
 from mlir_rl.errors import ScheduleError
@@ -62,9 +62,9 @@ class Interchange(Transformation):
             raise ScheduleError("the reduction is not associative, so its loops keep their order")
         before = nest.reordered_from if nest.reordered_at == len(nest.bands) else nest.order
         if self.cancels(state):
-            return state.with_nest(replace(nest, order=before, reordered_at=None))
+            return state.with_nest(nest._replace(order=before, reordered_at=None))
         order = (*(loop for loop in before if loop not in self.order), *self.order)
-        return state.with_nest(replace(nest, order=order, reordered_at=len(nest.bands), reordered_from=before))
+        return state.with_nest(nest._replace(order=order, reordered_at=len(nest.bands), reordered_from=before))
 
     def cancels(self, state: State) -> bool:
         nest = state.nest

@@ -1,6 +1,6 @@
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Self
 
 from mlir_rl.errors import ScheduleError
@@ -42,7 +42,7 @@ class Pack(Transformation):
         nest, access = state.nest, input_at(state.nest, self.operand)
         require(_refusal(state, access))
         once = not nest.bands and not nest.confined and access.tensor in state.program.constants
-        return state.with_nest(replace(nest, packings=(*nest.packings, Packing(access, len(nest.bands), once))))
+        return state.with_nest(nest._replace(packings=(*nest.packings, Packing(access, len(nest.bands), once))))
 
 
 def input_at(nest: Nest, number: int) -> Access:

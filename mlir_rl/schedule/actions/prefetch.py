@@ -1,5 +1,5 @@
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Self
 
 from mlir_rl.errors import ScheduleError
@@ -47,7 +47,7 @@ class Prefetch(Transformation):
         nest, access = state.nest, input_at(state.nest, self.operand)
         require(_refusal(nest, access))
         require(f"the distance is at most {MAX_DISTANCE}" if self.distance > MAX_DISTANCE else None)
-        return state.with_nest(replace(nest, prefetches=(*nest.prefetches, (access, self.distance))))
+        return state.with_nest(nest._replace(prefetches=(*nest.prefetches, (access, self.distance))))
 
 
 def _refusal(nest: Nest, access: Access) -> str | None:

@@ -1,6 +1,6 @@
 from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import ClassVar, Self
 
 from mlir_rl.schedule.nest import Band, Nest
@@ -93,7 +93,7 @@ class Tile(Transformation):
             require(self.loop_refusal(nest, loop) or misfit(nest, loop, size))
         band = Band(tuple((loop, sizes[loop]) for loop in nest.order if loop in sizes), self.parallel)
         tile = tuple(sizes.get(loop, size) for loop, size in enumerate(nest.tile))
-        return state.with_nest(replace(nest, tile=tile, bands=(*nest.bands, band)))
+        return state.with_nest(nest._replace(tile=tile, bands=(*nest.bands, band)))
 
 
 def _unit(nest: Nest, loop: int) -> int:

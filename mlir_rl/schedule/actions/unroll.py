@@ -1,5 +1,5 @@
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Self
 
 from mlir_rl.schedule.actions.tile import misfit
@@ -61,7 +61,7 @@ class Unroll(Transformation):
     def apply(self, state: State) -> State:
         nest = state.nest
         require(_loop_refusal(nest, self.loop) or _size_refusal(nest, self.loop, self.size))
-        return state.with_nest(replace(nest, registers=_registers(nest, self.loop, self.size)))
+        return state.with_nest(nest._replace(registers=_registers(nest, self.loop, self.size)))
 
 
 def _loops(nest: Nest, menu: Menu) -> Iterator[int]:

@@ -1,5 +1,5 @@
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Self
 
 from mlir_rl.schedule.actions.tile import misfit
@@ -85,7 +85,7 @@ class Vectorize(Transformation):
             require(misfit(nest, loop, size))
         registers = _registers(nest, dict(self.sizes))
         require(overflow(nest, registers, lanes))
-        return state.with_nest(replace(nest, registers=registers, vector_loop=lanes)).advanced()
+        return state.with_nest(nest._replace(registers=registers, vector_loop=lanes)).advanced()
 
 
 def _lane_refusal(nest: Nest, loop: int) -> str | None:
