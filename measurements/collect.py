@@ -1,12 +1,14 @@
 """Measure schedules on this CPU, and add them to its archive.
 
 Programs of the train split get the policy's schedules, changes to the fastest of them, and random ones. Those of the
-validation split get a search that the cost model has no part in, and are measured twice, to judge the model by.
+validation split get a search that the cost model has no part in, and are measured twice, to judge the model by. The
+programs that the archive has least of go first.
 """
 
 import argparse
 import re
 import time
+from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import Future
 from pathlib import Path
@@ -99,9 +101,9 @@ def main() -> None:
     options = parser.parse_args()
     path = FOLDER / (re.sub(r"[^0-9a-z]+", "-", host().key.lower()) + SUFFIX)
     archive = read_archive(path) if path.exists() else Archive(machine=host())
-    known = {(each.name, each.threads) for each in archive.records}
-    benchmarks = [each for each in select(options.suite, options.split) if (each.name, options.threads) not in known]
-    Random(options.seed).shuffle(benchmarks)
+    known = Counter(each.name for each in archive.records if each.threads == options.threads)
+    benchmarks = select(options.suite, options.split)
+    benchmarks = sorted(Random(options.seed).sample(benchmarks, len(benchmarks)), key=lambda each: known[each.name])
     agent, end = load_agent(options.policy), time.monotonic() + 60 * options.minutes
     with Meter(cache=False) as meter:
         drawn = (each for each in benchmarks if time.monotonic() < end and each.program.flops < _MOST_FLOPS)
