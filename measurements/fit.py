@@ -2,9 +2,7 @@
 
 import argparse
 import re
-from collections.abc import Sequence
 from pathlib import Path
-from random import Random
 
 import numpy as np
 import torch
@@ -13,7 +11,7 @@ from tqdm import tqdm, trange
 from measurements.collect import archives
 from mlir_rl.agent.agent import Agent, load_agent
 from mlir_rl.agent.checkpoint import SHIPPED
-from mlir_rl.agent.cost_model import CostNetwork, Timings
+from mlir_rl.agent.cost_model import Fitting, Timings
 from mlir_rl.cost.model import SHIPPED_PATH
 from mlir_rl.env.actions import menu_of
 from mlir_rl.env.simulator import MACHINES
@@ -25,7 +23,7 @@ from mlir_rl.registry import presets
 from mlir_rl.schedule.schedule import Plan
 from mlir_rl.search.driver import known_plans
 
-_PROGRAMS_PER_STEP, _REHEARSED = 24, 20
+_REHEARSED = 20
 
 
 def timings_of(record: Record, machine: Machine) -> Timings:
@@ -46,20 +44,6 @@ def rehearsal(record: Record, agent: Agent) -> Timings:
     return Timings.of(timed, Target(agent.machine, record.threads))
 
 
-def fit(network: CostNetwork, programs: Sequence[Timings], steps: int, lr: float, weight_decay: float) -> None:
-    """Weights decay towards where they started, so that what the archives do not cover is kept."""
-    optimizer, random = torch.optim.Adam(network.parameters(), lr, fused=True), Random(0)
-    starts = [each.detach().clone() for each in network.parameters()]
-    for step in trange(steps, desc="Fitting", leave=False):
-        rate = optimizer.param_groups[0]["lr"] = lr * (1 - step / steps)
-        optimizer.zero_grad()
-        network.loss(random.sample(programs, min(_PROGRAMS_PER_STEP, len(programs)))).backward()  # type: ignore[no-untyped-call]
-        torch.nn.utils.clip_grad_norm_(network.parameters(), 1.0)
-        optimizer.step()
-        for parameter, start in zip(network.parameters(), starts, strict=True):
-            parameter.detach().lerp_(start, rate * weight_decay)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", metavar="REGEX", help="of the CPUs' names")
@@ -74,8 +58,10 @@ def main() -> None:
     programs = [timings_of(*pair) for pair in tqdm(records, "Reading", leave=False)]
     released = released_agent()
     programs += [rehearsal(record, released) for record, _ in tqdm(records[::2], "Rehearsing", leave=False)]
-    fit(network := released.cost_model, programs, options.steps, options.lr, options.weight_decay)
-    np.savez(options.out, *network.model.parameters)
+    fitting = Fitting(released.cost_model, options.weight_decay)
+    for step in trange(options.steps, desc="Fitting", leave=False):
+        fitting.step(programs, options.lr * (1 - step / options.steps))
+    np.savez(options.out, *released.cost_model.model.parameters)
 
 
 if __name__ == "__main__":

@@ -86,8 +86,7 @@ class Agent:
         arguments |= {"order": order, "threads": threads, "machine": self.machine}
         envs = MlirRLVectorEnv(count, lockstep=True, suite="", files=[program], measure="simulated", **arguments)
         with _one_thread():
-            finished(playing(self.policy, envs, [program.name] * count, random))
-        return [env.plan for env in envs.envs]
+            return finished(playing(self.policy, envs, [program.name] * count, random)).plans
 
 
 def load_agent(policy: AnyPath, menu: Menu | None = None) -> Agent:

@@ -1,6 +1,7 @@
 """Training the cost model."""
 
 from collections.abc import Sequence
+from random import Random
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from mlir_rl.machine import Target
 from mlir_rl.schedule.state import State
 
 _HIDDEN = 96
+_PROGRAMS_PER_STEP = 24
 _GAIN_EXPONENT, _RANKING_MARGIN, _RANKING_WEIGHT = 6, 0.04, 4
 
 
@@ -30,6 +32,10 @@ class Timings(NamedTuple):
         rows = [rows_of(state, target) for state, _ in timed]
         owners = torch.repeat_interleave(torch.tensor([len(each) for each in rows]))
         return cls(torch.from_numpy(np.concatenate(rows)), owners, torch.tensor([float(ns) for _, ns in timed]).log())
+
+    def joined(self, more: "Timings") -> "Timings":
+        moved = more._replace(owners=more.owners + len(self.log_times))
+        return Timings(*map(torch.cat, zip(self, moved, strict=True)))
 
 
 class CostNetwork(nn.Module):
@@ -64,6 +70,27 @@ class CostNetwork(nn.Module):
             totals = torch.full_like(timings.log_times, CALL_CYCLES).index_add(0, timings.owners, nests).log()
             losses.append(_ratio_loss(totals, timings.log_times) + _ranking_loss(totals, timings.log_times))
         return torch.stack(losses).mean()
+
+
+class Fitting:
+    """Weights decay towards where they started, so that what the new measurements do not cover is kept."""
+
+    def __init__(self, network: CostNetwork, weight_decay: float) -> None:
+        self._network, self._weight_decay, self._random = network, weight_decay, Random(0)
+        self._optimizer = torch.optim.Adam(network.parameters(), fused=True)
+        self._starts = [each.detach().clone() for each in network.parameters()]
+
+    def step(self, programs: Sequence[Timings], lr: float) -> float:
+        """On some of the programs. Gives the loss."""
+        self._optimizer.param_groups[0]["lr"] = lr
+        self._optimizer.zero_grad()
+        loss = self._network.loss(self._random.sample(programs, min(_PROGRAMS_PER_STEP, len(programs))))
+        loss.backward()  # type: ignore[no-untyped-call]
+        torch.nn.utils.clip_grad_norm_(self._network.parameters(), 1.0)
+        self._optimizer.step()
+        for parameter, start in zip(self._network.parameters(), self._starts, strict=True):
+            parameter.detach().lerp_(start, lr * self._weight_decay)
+        return loss.item()
 
 
 def _ratio_loss(guesses: Tensor, log_times: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from mlir_rl.agent.policy import Policy
 from mlir_rl.env.vector import MlirRLVectorEnv
+from mlir_rl.schedule.schedule import Plan
 
 
 class Rollout(NamedTuple):
@@ -26,6 +27,7 @@ class Rollout(NamedTuple):
     """An episode that waits for the others is paid on a later step than that of its last decision."""
     endings: list[dict[str, Any]]
     """The `status` and `cached` of each episode's last `info`."""
+    plans: list[Plan]
 
     @property
     def returns(self) -> NDArray[np.float64]:
@@ -65,7 +67,8 @@ def playing(
     all_seen, *others = zip(*decisions, strict=True)
     joined = {key: torch.cat([each[key] for each in all_seen]) for key in observations}
     arrays = map(np.stack, zip(*steps, strict=True))
-    return Rollout(joined, *map(torch.cat, others), *arrays, [endings[n] for n in sorted(endings)])  # type: ignore[call-arg, arg-type]
+    results = [endings[n] for n in sorted(endings)], [env.plan for env in envs.envs]
+    return Rollout(joined, *map(torch.cat, others), *arrays, *results)  # type: ignore[call-arg, arg-type]
 
 
 def finished(game: Playing) -> Rollout:

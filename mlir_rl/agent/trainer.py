@@ -13,6 +13,7 @@ from tqdm import tqdm
 
 from mlir_rl.agent import checkpoint, ppo
 from mlir_rl.agent.agent import Agent, load_agent
+from mlir_rl.agent.calibration import Calibration
 from mlir_rl.agent.rollout import Playing, Rollout, finished, playing
 from mlir_rl.agent.teacher import Teacher, TeacherConfig
 from mlir_rl.benchmarks.benchmark import Benchmark
@@ -25,6 +26,8 @@ from mlir_rl.measure.leases import own_core
 from mlir_rl.process import uninterrupted
 
 _CURVE_PROGRAMS, _CURVE_POINTS = 16, 8
+_CALIBRATION_START = 0.05
+"""Of the warm-up. Before that, the policy prefers nothing that is worth measuring."""
 _WARMUP_SHARE = 0.85
 """Of the fall of the learning rate and the entropy bonus, since measured rewards are too few to undo a large step."""
 
@@ -51,7 +54,7 @@ class Trainer:
         self.teacher = Teacher(self.agent, env.benchmarks, env.meter, teaching or TeacherConfig(), seed)
         self.optimizer = torch.optim.Adam(self.policy.parameters(), config.lr, eps=1e-5, fused=True)
         self.random = torch.Generator().manual_seed(seed)
-        self.episodes = self.warmup_episodes = 0
+        self.episodes = self.warmup_episodes = self.warmup_measurements = 0
         self.statuses: Counter[str] = Counter()
         self.curve: list[tuple[int, float]] = []
         """Schedules tried so far, and the mean measured return of the likeliest schedules on fixed programs."""
@@ -60,7 +63,7 @@ class Trainer:
 
     @property
     def tried(self) -> int:
-        return self.teacher.measurements + self.episodes
+        return self.teacher.measurements + self.warmup_measurements + self.episodes
 
     @cached_property
     def _weights(self) -> torch.Tensor:
@@ -84,6 +87,7 @@ class Trainer:
             self.random.set_state(saved["random"])
             self.episodes, self.statuses, self.curve = saved["episodes"], Counter(saved["statuses"]), saved["curve"]
             self.warmup_episodes = saved.get("warmup_episodes", 0)
+            self.warmup_measurements = saved.get("warmup_measurements", 0)
         except (KeyError, TypeError, ValueError, RuntimeError) as error:
             raise MlirRLError(f"{path}: it is damaged: part of it is missing or does not fit ({error})") from None
 
@@ -95,6 +99,7 @@ class Trainer:
             "random": self.random.get_state(),
             "episodes": self.episodes,
             "warmup_episodes": self.warmup_episodes,
+            "warmup_measurements": self.warmup_measurements,
             "statuses": dict(self.statuses),
             "curve": self.curve,
         }
@@ -109,7 +114,7 @@ class Trainer:
             if not self.teacher.done:
                 self._teach()
             if not self.episodes and self.warmup_episodes < warmup_episodes:
-                self._warm_up(warmup_episodes, episodes)
+                self._warm_up(warmup_episodes)
             if self.episodes < episodes:
                 self._reinforce(episodes)
         checkpoint.save(self.folder / checkpoint.POLICY_FILE_NAME, self.agent.contents())
@@ -126,14 +131,11 @@ class Trainer:
                 raise
         self.save()
 
-    def _warm_up(self, total: int, later_episodes: int) -> None:
+    def _warm_up(self, total: int) -> None:
         env, config = self.env, self.config.for_warmup()
         machine = env.meter.machine_for(env.benchmarks[0].program)
-        simulated = env.variant(env.benchmarks, env.simulator or Simulator(machine))
-        # Meanwhile, idle workers time the roots that measured rewards will need.
-        if len(env.benchmarks) <= later_episodes and env.meter.workers > 1 and not env.simulator:
-            for benchmark in env.benchmarks:
-                env.meter.root(benchmark.program)
+        simulated = env.variant(env.benchmarks, env.simulator or Simulator(machine, self.agent.cost_model.model))
+        calibration = Calibration(self.agent, env.meter, self.warmup_episodes)
         with tqdm(total=total, initial=self.warmup_episodes, desc="Warming up", unit="episode") as bar:
             while self.warmup_episodes < total:
                 with own_core():
@@ -141,6 +143,9 @@ class Trainer:
                     with uninterrupted():
                         metrics = self._update(rollout, config, _WARMUP_SHARE * self.warmup_episodes / total)
                         self.warmup_episodes += len(rollout.endings)
+                        if not env.simulator and _CALIBRATION_START * total < self.warmup_episodes < total:
+                            metrics |= calibration.learn()
+                            self.warmup_measurements += calibration.measure(rollout.plans)
                         self.save()
                 self._log({f"simulated/{name}": value for name, value in metrics.items()}, self.warmup_episodes)
                 bar.update(len(rollout.endings))

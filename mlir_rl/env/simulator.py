@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from mlir_rl.cost.model import shipped_model
+from mlir_rl.cost.model import CostModel, shipped_model
 from mlir_rl.errors import MlirRLError
 from mlir_rl.machine import Machine, Target, host
 from mlir_rl.measure.job import Measurement
@@ -30,11 +30,13 @@ _CYCLES_PER_NS = 3
 
 
 class Simulator:
-    def __init__(self, machine: str | Machine | None) -> None:
+    def __init__(self, machine: str | Machine | None, model: CostModel | None = None) -> None:
+        """`model` takes the place of the shipped one."""
         name = machine.strip().lower() if isinstance(machine, str) else machine or HOST
         if not isinstance(name, Machine) and name not in (HOST, RANDOM, *MACHINES):
             raise MlirRLError(f"machine must be one of {', '.join([HOST, RANDOM, *MACHINES])}, not {machine!r}")
         self._choice, self._root_times = name, dict[tuple[str, Machine], int]()
+        self._model = model or shipped_model()
 
     def machine(self, random: np.random.Generator) -> Machine:
         """For one episode."""
@@ -49,10 +51,9 @@ class Simulator:
     def measure(self, plan: Plan, target: Target) -> Measurement:
         program = plan.state.program
         if (root_ns := self._root_times.get(key := (program.hash, target.machine))) is None:
-            root_ns = self._root_times[key] = _time_ns(State.start(program), target)
-        time_ns = _time_ns(plan.state, target) if plan.schedule.steps else root_ns
+            root_ns = self._root_times[key] = self._time_ns(State.start(program), target)
+        time_ns = self._time_ns(plan.state, target) if plan.schedule.steps else root_ns
         return Measurement("ok", time_ns, machine=target.machine, root_ns=root_ns, simulated=True)
 
-
-def _time_ns(state: State, target: Target) -> int:
-    return round(shipped_model().cycles(state, target) / _CYCLES_PER_NS)
+    def _time_ns(self, state: State, target: Target) -> int:
+        return round(self._model.cycles(state, target) / _CYCLES_PER_NS)

@@ -47,11 +47,12 @@ def test_the_policy_learns_what_pays(env, tmp_path, batches_ahead):
     assert trainer.curve[-1] == (400, pytest.approx(math.log(10)))
 
 
-def test_the_warm_up_learns_without_measuring_and_the_curve_is_measured(env, tmp_path):
+def test_the_warm_up_learns_in_the_simulator_and_the_curve_is_measured(env, tmp_path):
     env = env.variant([operators.matmul(96, 200, 128)], simulator=None)
     trainer, root = trainer_in(env, tmp_path), Plan.of(env.benchmarks[0].program)
     trainer.train(8, 1024)
-    assert (trainer.warmup_episodes, trainer.tried, trainer.statuses.total()) == (1024, 8, 8)
+    assert (trainer.warmup_episodes, trainer.statuses.total()) == (1024, 8)
+    assert trainer.tried == trainer.warmup_measurements + 8
     assert {round(math.exp(earned)) for _, earned in trainer.curve} <= {1, 10}
     learned = trainer.agent.likeliest(root, 1)
     assert trainer.agent.cycles(learned.state, 1) < trainer.agent.cycles(root.state, 1) / 3
