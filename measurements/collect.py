@@ -1,8 +1,8 @@
 """Measure schedules on this CPU, and add them to its archive.
 
 Programs of the train split get the policy's schedules, changes to the fastest of them, and random ones. Those of the
-validation split get a search that the cost model has no part in, and are measured twice, to judge the model by. The
-programs that the archive has least of go first.
+validation split get a search that the cost model has no part in, to judge the model by. The programs that the archive
+has least of go first.
 """
 
 import argparse
@@ -41,6 +41,10 @@ def archives() -> Iterator[Archive]:
     return map(read_archive, sorted(FOLDER.glob(f"*{SUFFIX}")))
 
 
+def own_path() -> Path:
+    return FOLDER / (re.sub(r"[^0-9a-z]+", "-", host().key.lower()) + SUFFIX)
+
+
 def around_the_policy(search: Search) -> Batches:
     """Half of the changes are those that the cost model likes best, so that its mistakes come to light."""
     space, guide, threads = search.space, search.space.guide, search.space.menu.threads
@@ -75,8 +79,6 @@ def measured(
     search = Search(space, meter, Budget(measurements=options.measurements), lambda: None)
     yield from search.running(without_the_model if held_out else around_the_policy)
     plans = {str(each.plan.schedule): each for each in search.ranked()}
-    again = {text: meter.submit(each.plan, threads) for text, each in plans.items() if held_out}
-    yield from ([future] for future in again.values())
     record = Record(
         name=benchmark.name,
         split=options.split,
@@ -84,7 +86,6 @@ def measured(
         threads=threads,
         toolchain=toolchain(),
         times_ns={text: int(each.time_ns) for text, each in sorted(plans.items())},
-        second_times_ns={text: ns for text, future in sorted(again.items()) if (ns := future.result().time_ns)},
     )
     records.append(record)
 
@@ -99,7 +100,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    path = FOLDER / (re.sub(r"[^0-9a-z]+", "-", host().key.lower()) + SUFFIX)
+    path = own_path()
     archive = read_archive(path) if path.exists() else Archive(machine=host())
     known = Counter(each.name for each in archive.records if each.threads == options.threads)
     benchmarks = select(options.suite, options.split)

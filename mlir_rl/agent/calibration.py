@@ -31,7 +31,8 @@ class Calibration:
         self._fitting = Fitting(agent.cost_model, _WEIGHT_DECAY)
         self._under_way: list[list[tuple[Plan, Promise]]] = []
         self._asked: dict[str, set[Schedule]] = defaultdict(set)
-        self._timings: dict[str, Timings] = {}
+        self._timings: list[Timings] = []
+        """Only times that were taken together are compared, since a shared host changes speed."""
 
     def measure(self, plans: Sequence[Plan]) -> int:
         """Start on some of a batch's schedules, of the programs that have had fewest. Gives how many."""
@@ -51,13 +52,11 @@ class Calibration:
         for group in [group for group in self._under_way if all(promise.done() for _, promise in group)]:
             self._under_way.remove(group)
             if timed := [(plan.state, ns) for plan, promise in group if (ns := promise.result().time_ns)]:
-                program = timed[0][0].program
-                new = Timings.of(timed, Target(self._meter.machine_for(program), self._threads))
-                old = self._timings.get(program.hash)
-                self._timings[program.hash] = old.joined(new) if old else new
-        if sum(len(each.log_times) for each in self._timings.values()) < _LEAST_MEASUREMENTS:
+                machine = self._meter.machine_for(timed[0][0].program)
+                self._timings.append(Timings.of(timed, Target(machine, self._threads)))
+        if sum(len(each.log_times) for each in self._timings) < _LEAST_MEASUREMENTS:
             return {}
-        losses = [self._fitting.step(list(self._timings.values()), _LR) for _ in range(_STEPS)]
+        losses = [self._fitting.step(self._timings, _LR) for _ in range(_STEPS)]
         return {"losses/cost_model": sum(losses) / _STEPS}
 
     def _around(self, samples: list[Plan]) -> list[Plan]:

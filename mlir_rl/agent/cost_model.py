@@ -33,10 +33,6 @@ class Timings(NamedTuple):
         owners = torch.repeat_interleave(torch.tensor([len(each) for each in rows]))
         return cls(torch.from_numpy(np.concatenate(rows)), owners, torch.tensor([float(ns) for _, ns in timed]).log())
 
-    def joined(self, more: "Timings") -> "Timings":
-        moved = more._replace(owners=more.owners + len(self.log_times))
-        return Timings(*map(torch.cat, zip(self, moved, strict=True)))
-
 
 class CostNetwork(nn.Module):
     """Before any training, it gives the rough estimate."""

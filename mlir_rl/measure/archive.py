@@ -27,6 +27,8 @@ class Record(BaseModel):
     """By the text of each schedule that gave the right answer."""
     second_times_ns: dict[str, PositiveInt] = {}
     """From measuring them again, which shows how well anything could predict the first."""
+    in_turns: bool = False
+    """Whether the faster schedules were timed in turns, and not one after another."""
 
 
 class Archive(BaseModel):
