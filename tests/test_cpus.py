@@ -133,3 +133,22 @@ def test_openmp_binding_hides_no_core():
         [sys.executable, "-c", script], env=os.environ | {"OMP_PROC_BIND": "true"}, text=True
     )
     assert bound.strip().partition(" ")[2] == str(usable_cores())
+
+
+SPREAD = """
+import os, numpy, psutil, mlir_rl
+from mlir_rl.measure.leases import spread_threads
+program = mlir_rl.from_einsum("ik,kj->ij", {"i": 64, "k": 64, "j": 64})
+kernel = mlir_rl.compile(program, "operation_1: parallelize(d0=8)", threads=2)
+kernel(*[numpy.ones((64, 64), "float32")] * 2)
+spread_threads()
+print([len(os.sched_getaffinity(each.id)) for each in psutil.Process().threads()])
+print(len({min(os.sched_getaffinity(each.id)) for each in psutil.Process().threads()}))
+"""
+
+
+@pytest.mark.skipif(len(cpus.allowed_cpus()) < 2, reason="it needs two cores")
+def test_the_threads_of_a_timed_kernel_get_a_core_each():
+    environment = leases.child_environment() | {"OPENBLAS_NUM_THREADS": "1"}
+    output = subprocess.check_output([sys.executable, "-c", SPREAD], env=environment, text=True)
+    assert output.splitlines() == ["[1, 1]", "2"]

@@ -2,9 +2,11 @@
 
 import os
 import tempfile
+import threading
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import cycle
 from pathlib import Path
 
 import psutil
@@ -13,6 +15,8 @@ from mlir_rl import cpus
 from mlir_rl.locks import locked
 from mlir_rl.machine import usable_cores
 
+SPIN_MILLISECONDS = 5
+"""For which a worker's OpenMP threads wait for more work before they sleep."""
 _POLL_SECONDS = 0.002
 _SHARED_MEMORY = Path("/dev/shm")
 _CAN_PIN = hasattr(os, "sched_setaffinity")
@@ -54,6 +58,17 @@ def pin(cores: Collection[int], pid: int | None = None) -> None:
             for thread in psutil.Process(pid).threads():
                 with suppress(ProcessLookupError):
                     os.sched_setaffinity(thread.id, cores)
+
+
+def spread_threads() -> None:
+    """Give this thread and each native one a core of the lease. Linux may take longer to part them than a timing."""
+    own, *others = sorted(current_cores())
+    if _CAN_PIN and others:
+        python = {thread.native_id for thread in threading.enumerate()}
+        native = sorted(thread.id for thread in psutil.Process().threads() if thread.id not in python)
+        for thread, core in [(0, own), *zip(native, cycle(others))]:
+            with suppress(ProcessLookupError):
+                os.sched_setaffinity(thread, [core])
 
 
 def child_environment() -> dict[str, str]:

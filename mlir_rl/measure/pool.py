@@ -12,17 +12,14 @@ from mlir_rl.errors import MlirRLError
 from mlir_rl.limits import Limits, variable
 from mlir_rl.machine import Machine, core_count, machine_of, usable_cores
 from mlir_rl.measure.job import Job, Measurement, WorkerError
-from mlir_rl.measure.leases import child_environment, pin
+from mlir_rl.measure.leases import SPIN_MILLISECONDS, child_environment, pin
 from mlir_rl.measure.references import ReferenceStore
 
 WORKER_COMMAND = module_command("mlir_rl.measure.worker")
 _MOST_KILLED_STARTS = 5
 _MAX_IDLE_BYTES = 900 << 20
 """LLVM never gives all its memory back."""
-_ENVIRONMENT = {
-    "OPENBLAS_NUM_THREADS": "1",
-    "KMP_BLOCKTIME": "5",  # milliseconds for which a thread spins on a core that may no longer be ours
-}
+_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "KMP_BLOCKTIME": str(SPIN_MILLISECONDS)}
 
 
 def _death(job: Job, death: ChildDiedError) -> Measurement:

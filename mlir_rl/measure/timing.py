@@ -34,6 +34,8 @@ class Effort(NamedTuple):
 
 
 QUICK = Effort(0.003, 4, 0.016, 0.02)
+PARALLEL = Effort(0.02, 4, 0.04, 0.02)
+"""A team waits for its slowest thread, so anything that wakes on any of its cores disturbs it."""
 ROOT = Effort(0.05, 5, 0.25, 0.25)
 CAREFUL = Effort(0.1, 7, 0.6, 1)
 _TURNS = 5

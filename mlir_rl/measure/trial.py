@@ -1,6 +1,7 @@
 """Compiling, checking and timing one job. This runs native code, so it belongs in a worker."""
 
 import signal
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -16,9 +17,9 @@ from mlir_rl.machine import Target, usable_cores
 from mlir_rl.measure import checking
 from mlir_rl.measure.inputs import Reference, UncheckableError, draw_inputs, find_reference
 from mlir_rl.measure.job import Job, Measurement, Status, memory_refusal
-from mlir_rl.measure.leases import leased
+from mlir_rl.measure.leases import SPIN_MILLISECONDS, leased, spread_threads
 from mlir_rl.measure.references import ReferenceStore
-from mlir_rl.measure.timing import CAREFUL, QUICK, ROOT, Run, Stopwatch, fastest, in_turns, is_loser
+from mlir_rl.measure.timing import CAREFUL, PARALLEL, QUICK, ROOT, Run, Stopwatch, fastest, in_turns, is_loser
 from mlir_rl.schedule.schedule import Plan, Schedule
 
 _STOPWATCH = Stopwatch()
@@ -115,7 +116,9 @@ class Trials:
             if not executable.parallel:
                 return self._check_and_time(job, bench, executable, root)
         with leased(self._cores, job.threads) as cores:
-            return replace(self._check_and_time(job, bench, executable, root), too_few_cores=cores < job.threads)
+            measurement = self._check_and_time(job, bench, executable, root)
+            time.sleep(1.5e-3 * SPIN_MILLISECONDS)  # or idle threads would spin through the next worker's timing
+            return replace(measurement, too_few_cores=cores < job.threads)
 
     def _check_and_time(self, job: Job, bench: _Bench, executable: Executable, root: Executable | None) -> Measurement:
         patience_seconds = self._limits.patience_seconds
@@ -125,7 +128,8 @@ class Trials:
             root_ns, time_ns, spread = in_turns([(run_root, first), own], job.paired_seconds, patience_seconds)
             return bench.passed(time_ns, root_ns=root_ns, spread=spread)
         run, first = self._checked(job, bench, executable, self._schedule_seconds(job, job.root_ns or 0))
-        time_ns = fastest(run, first, CAREFUL if job.careful else QUICK, patience_seconds, job.cutoff_ns)
+        effort = CAREFUL if job.careful else PARALLEL if executable.parallel else QUICK
+        time_ns = fastest(run, first, effort, patience_seconds, job.cutoff_ns)
         return bench.passed(time_ns, cut_off=is_loser(time_ns, job.cutoff_ns))
 
     def _checked(
@@ -143,6 +147,8 @@ class Trials:
             for result in run.results:
                 checking.poison(result)
         first = run()
+        if executable.parallel:
+            spread_threads()  # that run may have started them
         if difference := checking.mismatch(run.results, bench.reference.results):
             raise _FailedError("wrong_result", f"{job.origin}: {difference}")
         if checking.checksums(bench.inputs) != bench.checksums:
