@@ -47,9 +47,9 @@ def rehearsal(record: Record, agent: Agent) -> Timings:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", metavar="REGEX", help="of the CPUs' names")
-    parser.add_argument("--steps", type=int, default=1200)
+    parser.add_argument("--steps", type=int, default=3000)
     parser.add_argument("--lr", type=float, default=2e-3)
-    parser.add_argument("--weight-decay", type=float, default=0.3)
+    parser.add_argument("--weight-decay", type=float, default=3.0)
     parser.add_argument("--out", type=Path, default=SHIPPED_PATH)
     options = parser.parse_args()
     torch.set_num_threads(1)

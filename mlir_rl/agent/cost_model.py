@@ -16,6 +16,7 @@ from mlir_rl.schedule.state import State
 
 _HIDDEN = 96
 _PROGRAMS_PER_STEP = 24
+_PICK_TEMPERATURE, _PICK_WEIGHT = 0.05, 0.5
 _GAIN_EXPONENT, _RANKING_MARGIN, _RANKING_WEIGHT = 6, 0.04, 4
 
 
@@ -64,8 +65,8 @@ class CostNetwork(nn.Module):
         losses = []
         for timings, nests in zip(programs, cycles, strict=True):
             totals = torch.full_like(timings.log_times, CALL_CYCLES).index_add(0, timings.owners, nests).log()
-            losses.append(_ratio_loss(totals, timings.log_times) + _ranking_loss(totals, timings.log_times))
-        return torch.stack(losses).mean()
+            losses += [loss(totals, timings.log_times) for loss in (_ratio_loss, _ranking_loss, _pick_loss)]
+        return torch.stack(losses).sum() / len(programs)
 
 
 class Fitting:
@@ -102,3 +103,8 @@ def _ranking_loss(guesses: Tensor, log_times: Tensor) -> Tensor:
     weights = (gains[:, None] - gains).relu()
     penalties = nn.functional.softplus(guesses[:, None] - guesses, beta=1 / _RANKING_MARGIN)
     return _RANKING_WEIGHT * (weights * penalties).sum() / (weights.sum() + 1e-6)
+
+
+def _pick_loss(guesses: Tensor, log_times: Tensor) -> Tensor:
+    """What a soft first pick loses. Unlike a pair, it tells a pick that is twice as slow from one that is a bit so."""
+    return _PICK_WEIGHT * (-guesses / _PICK_TEMPERATURE).softmax(0) @ (log_times - log_times.min()).clamp(max=1)

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from mlir_rl.cost.estimate import Flow, TreeCost, tree_costs
 from mlir_rl.cost.traffic import CACHE_LINE, Footprint, footprint
+from mlir_rl.ir.expr import Access
 from mlir_rl.machine import Machine, Target
 from mlir_rl.schedule.state import State
 from mlir_rl.schedule.tree import For, LoopTree, Prefetch
@@ -17,7 +18,7 @@ TERMS = 4
 _ACCESSES = 3
 _ACCESS_COLUMNS = 16
 _STREAM_COLUMNS = 9
-COLUMNS = 10 + 25 + _ACCESSES * _ACCESS_COLUMNS + 8 + _ACCESSES * _STREAM_COLUMNS
+COLUMNS = 10 + 25 + _ACCESSES * _ACCESS_COLUMNS + 8 + _ACCESSES * _STREAM_COLUMNS + 4
 """New columns go last, since a model from an earlier release reads the first ones alone."""
 
 
@@ -118,7 +119,20 @@ def _of_tree(tree: LoopTree, flows: tuple[Flow, ...], machine: Machine) -> list[
     ]
     for flow in described:
         row += _of_stream(tree, flow, outer, machine)
-    return row + [0.0] * _STREAM_COLUMNS * (_ACCESSES - len(described))
+    row += [0.0] * _STREAM_COLUMNS * (_ACCESSES - len(described))
+    # Loads that unrolled windows share stay in registers between their uses, and push accumulators out.
+    held = max((_shared_loads(tree, flow.access) for flow in inputs), default=0) if copies > rows else 0
+    spills = free < 0 and reduced > 1  # a cliff, which the network would otherwise smooth over
+    return [*row, 3 * spills, held > 0, _log(1 + held), math.tanh((free - held) / 4) if held else 0]
+
+
+def _shared_loads(tree: LoopTree, access: Access) -> float:
+    sizes, lane_loop, _ = tree.kernel
+    if access in tree.copies:
+        return 0
+    spelled = [1 if loop == lane_loop else size for loop, size in enumerate(sizes)]
+    distinct = footprint(access, spelled, joins_within=0)
+    return max(0, math.prod([spelled[n] for n in access.loops]) - distinct.runs * distinct.run / access.element_bytes)
 
 
 def _of_stream(tree: LoopTree, flow: Flow, outer: For | None, machine: Machine) -> list[float]:
