@@ -1,5 +1,6 @@
 """Masked PPO."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -9,6 +10,9 @@ from numpy.typing import NDArray
 from mlir_rl.agent.policy import Policy
 from mlir_rl.agent.rollout import Rollout
 from mlir_rl.errors import MlirRLError
+
+_WARMUP_TEMPERATURE = 0.25
+"""Of the configured one. Simulated rewards have no noise, so small differences between them are worth learning."""
 
 
 @dataclass
@@ -33,6 +37,8 @@ class PPOConfig:
     """It falls linearly to zero over the run."""
     vf_coef: float = 0.5
     max_grad_norm: float = 1.0
+    self_imitation: float = 0.3
+    """The weight of rehearsing each program's best schedule so far, during the warm-up. It falls with `ent_coef`."""
     warmup_scale: int = 2
     """Simulated episodes are cheap, so the warm-up multiplies the batch's two sizes and the minibatch by this."""
 
@@ -43,10 +49,11 @@ class PPOConfig:
     def for_warmup(self) -> "PPOConfig":
         sizes = ("benchmarks_per_update", "episodes_per_benchmark", "minibatch_size")
         scaled = {name: getattr(self, name) * self.warmup_scale for name in sizes}
-        return replace(self, epochs=-(-self.epochs // self.warmup_scale), **scaled)
+        temperature = self.temperature * _WARMUP_TEMPERATURE
+        return replace(self, epochs=-(-self.epochs // self.warmup_scale), temperature=temperature, **scaled)
 
     def check(self) -> None:
-        may_be_zero = ("batches_ahead", "gae_lambda", "ent_coef", "vf_coef")
+        may_be_zero = ("batches_ahead", "gae_lambda", "ent_coef", "vf_coef", "self_imitation")
         for name, value in vars(self).items():
             if not (value > 0 or (value == 0 and name in may_be_zero)):
                 raise MlirRLError(
@@ -81,8 +88,9 @@ def update(
     config: PPOConfig,
     progress: float,
     random: torch.Generator,
+    imitation: Callable[[], torch.Tensor | float] = float,
 ) -> dict[str, float]:
-    """One round of PPO. `progress` runs from 0 to 1 over the training run."""
+    """One round of PPO. `progress` runs from 0 to 1 over the training run. `imitation` gives a further loss."""
     rewards = judged_rewards(rollout, config)
     advantages = torch.from_numpy(advantages_of(rollout, rewards, config.gae_lambda))
     returns = advantages + torch.from_numpy(rollout.values[rollout.decided])
@@ -105,7 +113,8 @@ def update(
             entropy = -(logs.exp() * logs).sum(-1).mean()
 
             optimizer.zero_grad()
-            (policy_loss + config.vf_coef * value_loss - config.ent_coef * (1 - progress) * entropy).backward()
+            guidance = config.self_imitation * imitation() - config.ent_coef * entropy
+            (policy_loss + config.vf_coef * value_loss + (1 - progress) * guidance).backward()
             torch.nn.utils.clip_grad_norm_(policy.parameters(), config.max_grad_norm, foreach=True)
             optimizer.step()
             approx_kl, clipfrac = (ratio - 1 - log_ratio).mean(), (ratio != clipped).float().mean()

@@ -1,7 +1,7 @@
 """The training loop: learn from search if asked, warm up on simulated rewards, and end on measured ones."""
 
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Never
@@ -15,6 +15,7 @@ from mlir_rl.agent import checkpoint, ppo
 from mlir_rl.agent.agent import Agent, load_agent
 from mlir_rl.agent.calibration import Calibration
 from mlir_rl.agent.rollout import Playing, Rollout, finished, playing
+from mlir_rl.agent.self_imitation import SelfImitation
 from mlir_rl.agent.teacher import Teacher, TeacherConfig
 from mlir_rl.benchmarks.benchmark import Benchmark
 from mlir_rl.env.environment import MlirRLEnv
@@ -135,13 +136,17 @@ class Trainer:
         env, config = self.env, self.config.for_warmup()
         machine = env.meter.machine_for(env.benchmarks[0].program)
         simulated = env.variant(env.benchmarks, env.simulator or Simulator(machine, self.agent.cost_model.model))
+        imitation = SelfImitation(self.agent, machine, self.warmup_episodes)
         calibration = Calibration(self.agent, env.meter, self.warmup_episodes)
         with tqdm(total=total, initial=self.warmup_episodes, desc="Warming up", unit="episode") as bar:
             while self.warmup_episodes < total:
                 with own_core():
                     rollout = finished(self._draw(simulated, config, total - self.warmup_episodes))
                     with uninterrupted():
-                        metrics = self._update(rollout, config, _WARMUP_SHARE * self.warmup_episodes / total)
+                        if config.self_imitation:
+                            imitation.note(rollout.plans)
+                        progress = _WARMUP_SHARE * self.warmup_episodes / total
+                        metrics = self._update(rollout, config, progress, imitation.loss)
                         self.warmup_episodes += len(rollout.endings)
                         if not env.simulator and _CALIBRATION_START * total < self.warmup_episodes < total:
                             metrics |= calibration.learn()
@@ -180,8 +185,14 @@ class Trainer:
         names = [env.benchmarks[place].name for place in places]
         return playing(self.policy, MlirRLVectorEnv(len(names), lockstep=True, like=env), names, self.random, seeds)
 
-    def _update(self, rollout: Rollout, config: ppo.PPOConfig, progress: float) -> dict[str, float]:
-        return ppo.update(self.policy, self.optimizer, rollout, config, progress, self.random) | {
+    def _update(
+        self,
+        rollout: Rollout,
+        config: ppo.PPOConfig,
+        progress: float,
+        imitation: Callable[[], torch.Tensor | float] = float,
+    ) -> dict[str, float]:
+        return ppo.update(self.policy, self.optimizer, rollout, config, progress, self.random, imitation) | {
             "charts/episodic_return": float(rollout.returns.mean()),
             "charts/episodic_length": float(rollout.decided.sum(0).mean()),
             "charts/failure_rate": float(np.mean([ending["status"] != "ok" for ending in rollout.endings])),

@@ -1,0 +1,47 @@
+"""Self-imitation in the simulator: each program's best schedule so far is kept, and the policy rehearses it.
+
+Some gains take two choices that are each useless alone, such as a cache tile and a copy of that tile. An episode
+seldom makes both, and its one gradient step would be lost among the others.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from random import Random
+
+from torch import Tensor
+
+from mlir_rl.agent.agent import Agent
+from mlir_rl.agent.imitation import Lesson, imitation_loss, lesson_from
+from mlir_rl.machine import Machine
+from mlir_rl.schedule.schedule import Plan
+from mlir_rl.search.space import Space
+
+_CHANGES = 4
+"""Small changes to the best schedule that are tried each time that its program comes up."""
+_LESSONS_PER_STEP = 8
+
+
+class SelfImitation:
+    def __init__(self, agent: Agent, machine: Machine, seed: int) -> None:
+        self._agent, self._machine, self._random = agent, machine, Random(seed)
+        self._best: dict[str, Plan] = {}
+        self._lessons: dict[str, Lesson] = {}
+
+    def note(self, plans: Sequence[Plan]) -> None:
+        """The best so far is judged again beside them, since the cost model changes."""
+        groups: dict[str, list[Plan]] = defaultdict(list)
+        for plan in plans:
+            groups[plan.state.program.hash].append(plan)
+        for key, group in groups.items():
+            menu, old = self._agent.menu, self._best.get(key)
+            space = Space(group[0].state.program, menu, self._random.getrandbits(32), self._machine, self._agent)
+            best = min([*filter(None, [old]), *group], key=space.estimate)
+            best = min([best, *(space.mutated(best) for _ in range(_CHANGES))], key=space.estimate)
+            if best is not old and (lesson := lesson_from(space.root, [(best.schedule, 1)], menu, self._machine)):
+                self._best[key], self._lessons[key] = best, lesson
+
+    def loss(self) -> Tensor | float:
+        """For each decision."""
+        lessons = self._random.sample(list(self._lessons.values()), min(_LESSONS_PER_STEP, len(self._lessons)))
+        decisions = sum(len(lesson.actions) for lesson in lessons)
+        return imitation_loss(self._agent.policy, lessons) * len(lessons) / decisions if lessons else 0.0
