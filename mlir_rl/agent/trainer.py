@@ -2,6 +2,7 @@
 
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Never
@@ -31,6 +32,8 @@ _CALIBRATION_START = 0.05
 """Of the warm-up. Before that, the policy prefers nothing that is worth measuring."""
 _WARMUP_SHARE = 0.85
 """Of the fall of the learning rate and the entropy bonus, since measured rewards are too few to undo a large step."""
+_LR_AFTER_WARMUP = 0.25
+"""At the full rate, the noise of measured rewards undoes more of the warm-up than they add to it."""
 
 
 class Trainer:
@@ -159,6 +162,8 @@ class Trainer:
         """Every update is saved, and a signal waits for that. It loses only draws, whose measurements are cached."""
         config, games, drawn = self.config, deque[Playing](), self.episodes
         start, prefix = _WARMUP_SHARE * bool(self.warmup_episodes), "simulated/" * bool(self.env.simulator)
+        if self.warmup_episodes and not self.env.simulator:
+            config = replace(config, lr=_LR_AFTER_WARMUP * config.lr)
         with tqdm(total=episodes, initial=self.episodes, desc="Training", unit="episode", smoothing=0.1) as bar:
             if not self.curve:
                 self._validate(bar)

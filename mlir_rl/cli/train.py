@@ -35,7 +35,7 @@ from mlir_rl.registry import DEFAULT_ID, presets
 from mlir_rl.units import between, times
 
 _LOCK_FILE_NAME = ".trainer.lock"
-_WARMUP = 14
+_WARMUP = 12
 
 
 def main() -> None:
