@@ -21,6 +21,7 @@ from mlir_rl.env.vector import MlirRLVectorEnv
 from mlir_rl.machine import usable_cores
 
 ID = "mlir_rl:MlirRL-v1"
+MACHINES = ("host", "random")
 START = f"""
 import time
 start = time.perf_counter()
@@ -30,20 +31,23 @@ print(time.perf_counter() - start)
 """
 
 
-def simulated_per_second(machine: str, episodes: int = 2000) -> tuple[float, float]:
-    """Random masked episodes through `gym.make`'s wrappers, and their steps."""
+def simulated_per_second(machine: str, stretches: int = 12, episodes: int = 300) -> str:
+    """Random masked episodes through `gym.make`'s wrappers. A shared host changes speed, so they go in stretches."""
     with closing(gym.make(ID, measure="simulated", machine=machine)) as env:
         for benchmark in cast(MlirRLEnv, env.unwrapped).benchmarks:
             env.reset(seed=0, options={"benchmark": benchmark.name})
-        random, steps, start = np.random.default_rng(0), 0, time.perf_counter()
-        for _ in range(episodes):
-            (_, info), ended = env.reset(), False
-            while not ended:
-                legal = info["action_mask"].nonzero()[0]
-                *_, ended, _, info = env.step(legal[int(random.random() * len(legal))])
-                steps += 1
-        seconds = time.perf_counter() - start
-        return episodes / seconds, steps / seconds
+        random, steps, rates = np.random.default_rng(0), 0, []
+        for _ in range(stretches):
+            start = time.perf_counter()
+            for _ in range(episodes):
+                (_, info), ended = env.reset(), False
+                while not ended:
+                    legal = info["action_mask"].nonzero()[0]
+                    *_, ended, _, info = env.step(legal[int(random.random() * len(legal))])
+                    steps += 1
+            rates.append(episodes / (time.perf_counter() - start))
+    length = steps / stretches / episodes
+    return f"{statistics.median(rates):.0f} ({min(rates):.0f} to {max(rates):.0f}), of {length:.0f} steps each"
 
 
 def policy_episodes_per_second(measure: str, rounds: int) -> float:
@@ -78,13 +82,7 @@ def main() -> None:
     torch.set_num_threads(1)
     starts = [float(subprocess.check_output([sys.executable, "-c", START])) for _ in range(5)]
     rows = [
-        *(
-            (
-                f"simulated random episodes and steps a second, machine={name}",
-                "{:.0f}, {:.0f}".format(*simulated_per_second(name)),
-            )
-            for name in ("host", "random")
-        ),
+        *((f"simulated random episodes a second, machine={name}", simulated_per_second(name)) for name in MACHINES),
         ("simulated episodes of the policy a second", f"{policy_episodes_per_second('simulated', 40):.0f}"),
         ("uncached, checked episodes of the policy a second", f"{policy_episodes_per_second('local', 5):.1f}"),
         ("last step on a cache hit (ms)", f"{cache_hit_seconds() * 1e3:.2f}"),
