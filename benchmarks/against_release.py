@@ -70,6 +70,7 @@ def rewards(checkouts: Sequence[Checkout], agent: Agent, folder: Path, samples: 
         pairs = list(zip(paid, careful_times(checkouts, file, schedules), strict=True))
         orders.append([spearmanr(quick, true).statistic for quick, true in pairs])
         regrets.append([true[np.argmin(quick)] / true.min() for quick, true in pairs])
+        print(benchmark.name, np.round(orders[-1], 2), np.round(regrets[-1], 2), file=sys.stderr)
     rows = [
         ("checked, uncached episodes a second", *(f"{count / each:.1f}" for each in seconds)),
         ("rank correlation with a long timing", *(f"{each:.3f}" for each in np.mean(orders, 0))),
