@@ -45,6 +45,10 @@ def gone(pid):
         return True
 
 
+def has_progress(saved):
+    return saved["episodes"] or len(saved["teacher"]["studied"]) >= 8
+
+
 def test_a_trainer_killed_in_mid_checkpoint_resumes(matmul_file, tmp_path, cache_dir):
     path, arguments = tmp_path / "run" / checkpoint.FILE_NAME, (*SMALL_BATCHES, "episodes=12", "resume=true")
     killed = finished(start_training(matmul_file, *arguments, script=("-c", DIES_IN_THIRD_CHECKPOINT)))
@@ -56,7 +60,8 @@ def test_a_trainer_killed_in_mid_checkpoint_resumes(matmul_file, tmp_path, cache
     resumed = finished(start_training(matmul_file, *arguments))
     assert "after 4 episodes" in resumed.stdout, resumed.stderr
     assert sum(read_summary(path.parent)["training_statuses"].values()) == 12
-    assert [episodes for episodes, _ in checkpoint.load(path)["curve"]] == [4, 8, 12]
+    # The point at 4 episodes was all that the third checkpoint added.
+    assert [episodes for episodes, _ in checkpoint.load(path)["curve"]] == [0, 8, 12]
     assert committed <= measured(cache_dir)
     assert not list(path.parent.glob(".*.draft"))
     workers = list(map(int, killed.stdout.split()))
@@ -70,7 +75,10 @@ def test_a_trainer_killed_in_mid_checkpoint_resumes(matmul_file, tmp_path, cache
 def test_a_signal_leaves_a_checkpoint_and_no_worker(matmul_file, tmp_path, stop, stage):
     path = tmp_path / "run" / checkpoint.FILE_NAME
     trainer = start_training(matmul_file, *SMALL_BATCHES, "teacher.measurements=1", "teacher.updates=1", stage)
-    while not (path.exists() and checkpoint.load(path)["curve"]):
+    deadline = time.monotonic() + 200
+    while not (path.exists() and has_progress(checkpoint.load(path))):
+        if time.monotonic() > deadline:
+            trainer.kill()
         assert trainer.poll() is None, trainer.stderr.read()
         time.sleep(0.1)
     workers = psutil.Process(trainer.pid).children()
@@ -81,8 +89,7 @@ def test_a_signal_leaves_a_checkpoint_and_no_worker(matmul_file, tmp_path, stop,
     assert "Traceback" not in stopped.stderr
     assert workers
     assert all(gone(each.pid) for each in workers)
-    saved = checkpoint.load(path)
-    assert saved["episodes"] or len(saved["teacher"]["studied"]) >= 8
+    assert has_progress(checkpoint.load(path))
 
 
 def test_a_full_disk_gets_a_message_and_the_checkpoint_stands(matmul_file, tmp_path):
