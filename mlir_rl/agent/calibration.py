@@ -6,6 +6,7 @@ from random import Random
 
 from mlir_rl.agent.agent import Agent
 from mlir_rl.agent.cost_model import Fitting, Timings
+from mlir_rl.agent.rollout import by_program
 from mlir_rl.machine import Target
 from mlir_rl.measure.meter import Meter
 from mlir_rl.measure.promises import Promise
@@ -36,9 +37,7 @@ class Calibration:
 
     def measure(self, plans: Sequence[Plan]) -> int:
         """Start on some of a batch's schedules, of the programs that have had fewest. Gives how many."""
-        groups: dict[str, list[Plan]] = defaultdict(list)
-        for plan in plans:
-            groups[plan.state.program.hash].append(plan)
+        groups = by_program(plans)
         room, count = _PROGRAMS_PER_WORKER * (self._meter.workers - 1) - len(self._under_way), 0
         for key in sorted(groups, key=lambda key: len(self._asked[key]))[:room]:
             new = {plan.schedule: plan for plan in self._around(groups[key]) if plan.schedule not in self._asked[key]}

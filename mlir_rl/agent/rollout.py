@@ -77,3 +77,11 @@ def finished(game: Playing) -> Rollout:
             next(game)
     except StopIteration as end:
         return end.value
+
+
+def by_program(plans: Sequence[Plan]) -> dict[str, list[Plan]]:
+    """Under each program's hash."""
+    groups: dict[str, list[Plan]] = {}
+    for plan in plans:
+        groups.setdefault(plan.state.program.hash, []).append(plan)
+    return groups

@@ -4,7 +4,6 @@ Some gains take two choices that are each useless alone, such as a cache tile an
 seldom makes both, and its one gradient step would be lost among the others.
 """
 
-from collections import defaultdict
 from collections.abc import Sequence
 from random import Random
 
@@ -12,6 +11,7 @@ from torch import Tensor
 
 from mlir_rl.agent.agent import Agent
 from mlir_rl.agent.imitation import Lesson, imitation_loss, lesson_from
+from mlir_rl.agent.rollout import by_program
 from mlir_rl.machine import Machine
 from mlir_rl.schedule.schedule import Plan
 from mlir_rl.search.space import Space
@@ -29,10 +29,7 @@ class SelfImitation:
 
     def note(self, plans: Sequence[Plan]) -> None:
         """The best so far is judged again beside them, since the cost model changes."""
-        groups: dict[str, list[Plan]] = defaultdict(list)
-        for plan in plans:
-            groups[plan.state.program.hash].append(plan)
-        for key, group in groups.items():
+        for key, group in by_program(plans).items():
             menu, old = self._agent.menu, self._best.get(key)
             space = Space(group[0].state.program, menu, self._random.getrandbits(32), self._machine, self._agent)
             best = min([*filter(None, [old]), *group], key=space.estimate)

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mlir_rl.cost.estimate import Flow, TreeCost, tree_costs
+from mlir_rl.cost.instructions import unrolled_reads
 from mlir_rl.cost.traffic import CACHE_LINE, Footprint, footprint
 from mlir_rl.ir.expr import Access
 from mlir_rl.machine import Machine, Target
@@ -127,12 +128,8 @@ def _of_tree(tree: LoopTree, flows: tuple[Flow, ...], machine: Machine) -> list[
 
 
 def _shared_loads(tree: LoopTree, access: Access) -> float:
-    sizes, lane_loop, _ = tree.kernel
-    if access in tree.copies:
-        return 0
-    spelled = [1 if loop == lane_loop else size for loop, size in enumerate(sizes)]
-    distinct = footprint(access, spelled, joins_within=0)
-    return max(0, math.prod([spelled[n] for n in access.loops]) - distinct.runs * distinct.run / access.element_bytes)
+    distinct, most = unrolled_reads(tree.kernel, access)
+    return 0 if access in tree.copies else max(0, most - distinct)
 
 
 def _of_stream(tree: LoopTree, flow: Flow, outer: For | None, machine: Machine) -> list[float]:
