@@ -3,7 +3,6 @@
 import ctypes
 import os
 import re
-from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -73,7 +72,7 @@ def allowed_cpus() -> set[int]:
 def quota() -> Quota | None:
     """The tightest limit on CPU time among this process's cgroups and their ancestors, in whole cores."""
     limits = []
-    for folder in _cgroup_folders():
+    for folder in _cgroup_folders(SYSTEM, _read(SYSTEM / "proc/self/cgroup")):
         version_1 = [_read(folder / f"cpu.cfs_{name}_us") for name in ("quota", "period")]
         allowed, period = _read(folder / "cpu.max").split() or version_1
         if allowed.isdigit():  # else it is "max", -1 or absent
@@ -81,12 +80,14 @@ def quota() -> Quota | None:
     return min(limits, default=None)
 
 
-def _cgroup_folders() -> Iterator[Path]:
-    paths: dict[str, Path] = {}
-    for line in _read(SYSTEM / "proc/self/cgroup").splitlines():
+@cache
+def _cgroup_folders(system: Path, cgroups: str) -> list[Path]:
+    """Each lease asks, and the list of mounts is slow to read."""
+    paths, folders = dict[str, Path](), list[Path]()
+    for line in cgroups.splitlines():
         _, controllers, path = line.split(":", 2)
         paths |= dict.fromkeys(controllers.split(","), Path(path))
-    for line in _read(SYSTEM / "proc/self/mountinfo").splitlines():
+    for line in _read(system / "proc/self/mountinfo").splitlines():
         mount, _, filesystem = line.partition(" - ")
         kind, options = filesystem.split()[0], filesystem.split()[-1].split(",")
         controller = {"cgroup2": "", "cgroup": "cpu" if "cpu" in options else None}.get(kind)
@@ -94,7 +95,8 @@ def _cgroup_folders() -> Iterator[Path]:
             root, point = (re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), f) for f in mount.split()[3:5])
             # A container may see only its own part of the tree, and yet the whole path.
             inside = own.relative_to(root) if own.is_relative_to(root) and ".." not in own.parts else Path()
-            yield from (SYSTEM / point.lstrip("/") / each for each in (inside, *inside.parents))
+            folders += (system / point.lstrip("/") / each for each in (inside, *inside.parents))
+    return folders
 
 
 def _openmp_places(runtime: ctypes.CDLL) -> list[set[int]]:
