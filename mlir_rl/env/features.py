@@ -1,7 +1,9 @@
 """The parts of an observation that depend on the current op, and not on the pending decision."""
 
 import math
+from collections.abc import Callable
 from functools import lru_cache
+from typing import TypeVar
 
 import numpy as np
 
@@ -13,6 +15,7 @@ from mlir_rl.ir.compute import Compute
 from mlir_rl.ir.expr import Access
 from mlir_rl.ir.operation import ARITHMETIC, FAMILIES, Operation
 from mlir_rl.machine import Machine, Target
+from mlir_rl.schedule.actions.fuse_tile import FuseTile
 from mlir_rl.schedule.inside_out import InsideOut
 from mlir_rl.schedule.nest import Nest
 from mlir_rl.schedule.tree import LoopTree, Prefetch, loop_tree
@@ -24,6 +27,7 @@ OPERAND_COLUMNS = (*columns.OperandFacts._fields, *columns.OperandSchedule._fiel
 _KINDS = [*(f"is_{family}" for family in FAMILIES), "adds", "subtracts", "multiplies", "divides", "exps", "other_ops"]
 OP_COLUMNS = (*_KINDS, *columns.OpFacts._fields, *columns.OpSchedule._fields)
 _FACTS = len(columns.LoopFacts._fields) + len(_STRIDES)
+_Facts = TypeVar("_Facts")
 
 
 class OpFeatures:
@@ -72,8 +76,10 @@ class OpFeatures:
 
     def operands(self, height: int, width: int) -> Floats:
         rows = np.zeros((height, width), np.float32)
-        for number, access in enumerate(self._nest.compute.reads[:height]):
-            row = self._operand_facts(access) + self._operand_schedule(self._flows[access])
+        reads = self._nest.compute.reads[:height]
+        facts = self._kept(f"{height} operands", lambda: list(map(self._operand_facts, reads)))
+        for number, access in enumerate(reads):
+            row = facts[number] + self._operand_schedule(self._flows[access])
             rows[number, : len(row)] = row
         return rows
 
@@ -81,7 +87,13 @@ class OpFeatures:
         operations, nest = self._state.program.operations, self._nest
         members = (operations[tag] for tag in (nest.source, *nest.fused) if tag in operations)
         heaviest = max(members, key=lambda operation: operation.flops)
-        return np.array((*_kind_of(heaviest), *self._op_facts(), *self._op_schedule()), np.float32)
+        return np.array((*_kind_of(heaviest), *self._kept("op", self._op_facts), *self._op_schedule()), np.float32)
+
+    def _kept(self, name: str, compute: Callable[[], _Facts]) -> _Facts:
+        """Facts follow from the op's structure, and from which producers are in its tiles."""
+        draft = self._draft
+        in_tiles = [step for level in draft.levels for step in level.steps if isinstance(step, FuseTile)]
+        return (draft.origin or draft).kept(name, (in_tiles, self._target), compute)
 
     def _operand_facts(self, access: Access) -> columns.OperandFacts:
         state, nest, (_, l2, l3) = self._state, self._nest, self._target.machine.caches

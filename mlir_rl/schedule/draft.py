@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, MutableMapping
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 from weakref import WeakValueDictionary
 
@@ -50,8 +50,13 @@ class Draft(ABC):
         """The transformations that schedule a fresh op as `goal` does, in this draft's order."""
 
     def after(self, transformation: Transformation) -> Self:
-        """As `then`, but the very same draft for as long as another episode holds it."""
-        known: WeakValueDictionary[Transformation, Self] = self.kept("after", None, WeakValueDictionary)
+        """As `then`, but the very same draft for as long as another episode holds it.
+
+        Those that a program's first step leads to are kept, if it has no sizes, since most episodes pass through one.
+        """
+        is_first = not self.plan.schedule.steps and len(self.state.pending) == len(self.state.nests)
+        kind = dict if is_first and "=" not in str(transformation) else WeakValueDictionary
+        known: MutableMapping[Transformation, Self] = self.kept(kind.__name__, None, kind)
         if (draft := known.get(transformation)) is None:
             draft = known[transformation] = self.then(transformation)
         return draft

@@ -49,6 +49,8 @@ class InsideOut(Draft):
     """Innermost first. The last runs over the whole op."""
     registers: tuple[Transformation, ...] = ()
     stage: Stage = Stage.STRUCTURE
+    origin: InsideOut | None = None
+    """The draft of `base`, if this is a later one."""
 
     @classmethod
     def start(cls, plan: Plan) -> InsideOut:
@@ -107,7 +109,7 @@ class InsideOut(Draft):
         else:
             levels += [last, Level(transformation, last.order)]
         plan = _outside_in(self.base, levels, registers)
-        return InsideOut(plan, self.base, tuple(levels), registers, transformation.stage)
+        return InsideOut(plan, self.base, tuple(levels), registers, transformation.stage, self.origin or self)
 
     def steps_to(self, goal: Plan) -> list[Transformation]:
         tag = self.state.nest.tag
