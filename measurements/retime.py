@@ -56,7 +56,7 @@ def retimed(record: Record) -> Record:
     with own_core():
         for plan, _ in known:
             executable = Executable(plan.state, Target(host()))
-            (workspace := aligned_empty([executable.workspace_bytes])).fill(0)
+            workspace = aligned_empty([executable.workspace_bytes])
             runs.append(executable.bind([*buffers, workspace]).run)
         first, *second = (in_turns(runs, rough_ns) for _ in range(1 + (record.split != "train")))
     scale = np.median(first / rough_ns)

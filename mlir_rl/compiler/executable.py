@@ -2,17 +2,21 @@
 
 import ctypes
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 
 from mlir_rl.compiler import openmp
-from mlir_rl.compiler.buffers import Array
+from mlir_rl.compiler.buffers import Array, aligned_empty
+from mlir_rl.compiler.groups import groups_of
 from mlir_rl.compiler.llvm import Library
+from mlir_rl.compiler.nests import write_function
 from mlir_rl.compiler.objects import CALLER, compiling, function_object, kernel_object
-from mlir_rl.compiler.pipeline import apply_schedule
+from mlir_rl.compiler.pipeline import Memory
+from mlir_rl.compiler.workspace import ALIGNMENT
+from mlir_rl.ir.bindings import reused_context
 from mlir_rl.machine import Target
 from mlir_rl.schedule.state import State
 
@@ -29,19 +33,33 @@ class Executable:
     def __init__(self, state: State, target: Target) -> None:
         origin = self._origin = state.program.origin
         self.parallel = target.threads > 1 and state.parallel
-        with compiling(origin):
-            scheduled, cpu = apply_schedule(state, target), target.machine.isa
-            kernel, self._faults = kernel_object(scheduled, cpu)
-            objects = [kernel, *(function_object(function, cpu) for function in scheduled.functions)]
-            self._library = Library(objects, openmp.entry_points() if self.parallel else {})
+        groups = groups_of(state)
+        with compiling(origin), reused_context():
+            kernel = kernel_object(state, groups, target)
+            functions = {name: write_function(groups[tag], strides, target) for name, tag, strides in kernel.calls}
+            apart = {name: functions[name] for name, tag, _ in kernel.calls if not groups[tag].can_fault}
+            objects = {each.symbol: function_object(each, target.machine.isa) for each in apart.values()}
+            aliases = {name: each.symbol for name, each in apart.items()}
+            symbols = openmp.entry_points() if self.parallel else {}
+            self._library = Library([kernel.data, *objects.values()], symbols, aliases)
             self._function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._library.address(CALLER))
-        self.workspace_bytes, self.keeps_weights = scheduled.workspace_bytes, scheduled.keeps_weights
-        self._offsets = list(accumulate(scheduled.slots[:-1], initial=0))
+        self._faults, self._memory = kernel.faults, Memory.of(kernel.slots, functions.values())
+        self.workspace_bytes, self.kept_bytes = sum(self._memory.workspace) + ALIGNMENT, sum(self._memory.kept)
+
+    @cached_property
+    def _kept(self) -> Array:
+        (kept := aligned_empty([self.kept_bytes])).fill(0)
+        return kept
 
     def bind(self, buffers: Sequence[Array | None]) -> BoundCall:
-        """To the signature's buffers and the workspace, all dense. Buffers given as None are left open."""
+        """To the signature's buffers and the workspace, all dense. Buffers given as None are left open.
+
+        All bindings share the packed weights, so they must have the same weights.
+        """
         *addresses, workspace = (0 if buffer is None else buffer.ctypes.data for buffer in buffers)
-        table = np.array(addresses + [workspace + offset for offset in self._offsets], np.uintp)
+        *slots, fault_word = accumulate(self._memory.workspace, initial=workspace)
+        *kept, _ = accumulate(self._memory.kept, initial=self._kept.ctypes.data)
+        table = np.array([*addresses, *slots, *kept, fault_word], np.uintp)
         places = [number for number, buffer in enumerate(buffers) if buffer is None]
         run: Callable[[], None] = partial(self._function, ctypes.c_void_p(table.ctypes.data))
         vars(run)["kept_alive"] = (self, table, buffers)  # `run` may outlive the binding

@@ -9,9 +9,10 @@ from mlir_rl.compiler import transform_script
 from mlir_rl.compiler.faults import BAD_INDEX, KIND_MASK, ZERO_DIVISOR
 from mlir_rl.compiler.llvm import Source, compile_object
 from mlir_rl.compiler.objects import ALL_PASSES, compiling, function_source, llvm_ir
-from mlir_rl.compiler.pipeline import ENTRY, Scheduled, add_entry, apply_schedule, lower, whole_module
+from mlir_rl.compiler.pipeline import ENTRY, Memory, lower, whole_module, with_entry
 from mlir_rl.compiler.workspace import ALIGNMENT
 from mlir_rl.files import make_folder, replacing, write_text
+from mlir_rl.ir.bindings import fresh_context
 from mlir_rl.ir.signature import Buffer, Signature
 from mlir_rl.ir.weights import write_weights
 from mlir_rl.machine import Target
@@ -42,17 +43,17 @@ def export(plan: Plan, target: Target, folder: Path) -> str | None:
         write_weights(
             folder / "weights.npz", {f"weight{n}": weights[b.name] for n, b in numbered if b.name is not None}
         )
-    with compiling(program.origin):
+    with compiling(program.origin), fresh_context():
         write_text(folder / "scheduled.mlir", str(whole_module(plan.state, target)))
-        scheduled, entry = apply_schedule(plan.state, target), f"{name}_{ENTRY}"
-        add_entry(scheduled)
+        (scheduled, functions, memory), entry = with_entry(plan.state, target), f"{name}_{ENTRY}"
         lower(scheduled)
         # Its name is the program's, and the other functions are hidden, so that several kernels link into one program.
         ir.SymbolTable.set_symbol_name(ir.SymbolTable(scheduled.module.operation)[ENTRY], entry)
-        sources = [Source(llvm_ir(scheduled.module), ALL_PASSES, [entry]), *map(function_source, scheduled.functions)]
+        sources = [Source(llvm_ir(scheduled.module), ALL_PASSES, [entry])]
+        sources += map(function_source, functions.values(), functions)
         with replacing(folder / "kernel.o") as draft:
             draft.write_bytes(compile_object(sources, target.machine.isa, [entry]))
-    write_text(folder / "kernel.h", _header(name, program.signature, scheduled, parallel))
+    write_text(folder / "kernel.h", _header(name, program.signature, memory, parallel))
 
     cause = transform_script.obstacle(plan)
     if cause:
@@ -62,7 +63,8 @@ def export(plan: Plan, target: Target, folder: Path) -> str | None:
     return cause
 
 
-def _header(name: str, signature: Signature, scheduled: Scheduled, parallel: bool) -> str:
+def _header(name: str, signature: Signature, memory: Memory, parallel: bool) -> str:
+    fault_offset = sum(memory.workspace + memory.kept)
     buffers = {
         f"{kind}{number}": buffer
         for kind, listed in (("arg", signature.arguments), ("weight", signature.weights), ("result", signature.results))
@@ -78,13 +80,13 @@ def _header(name: str, signature: Signature, scheduled: Scheduled, parallel: boo
         "/* Compiled by mlir-rl for the CPU that it ran on. Buffers are dense and row-major, and must not overlap.",
         *(f" *   {key}: {buffer}" for key, buffer in buffers.items()),
         f" *   workspace: {name.upper()}_WORKSPACE_BYTES, aligned to {ALIGNMENT}; one for each call that runs at once",
-        *[" *     Zero it before its first call, and when weights change."] * scheduled.keeps_weights,
+        *[" *     Zero it before its first call, and when weights change."] * bool(memory.kept),
         f" * After a call, {name}_fault(workspace) is 0, or {BAD_INDEX} if an index was out of range, or",
         f" * {ZERO_DIVISOR} if an integer was divided by zero. The results of a call with a fault are unspecified.",
         f" * Link with kernel.o and -lm{', and with LLVM OpenMP (-lomp)' if parallel else ''}. */",
         "#pragma once",
         "#include <stdbool.h>\n#include <stdint.h>\n#include <string.h>\n",
-        f"#define {name.upper()}_WORKSPACE_BYTES {scheduled.workspace_bytes}\n",
+        f"#define {name.upper()}_WORKSPACE_BYTES {fault_offset + ALIGNMENT}\n",
         '#ifdef __cplusplus\nextern "C"\n#endif',
         f"void {name}_{ENTRY}({parameters});\n",
         f"static inline void {name}({parameters}) {{",
@@ -93,7 +95,7 @@ def _header(name: str, signature: Signature, scheduled: Scheduled, parallel: boo
         "}\n",
         f"static inline int {name}_fault(const void *workspace) {{",
         "  int32_t code;",
-        f"  memcpy(&code, (const char *)workspace + {scheduled.fault_offset}, sizeof code);",
+        f"  memcpy(&code, (const char *)workspace + {fault_offset}, sizeof code);",
         f"  return code & {KIND_MASK};",
         "}\n",
     ]

@@ -97,7 +97,6 @@ class _Caller:
             return self._idle.pop()
         arguments, results = ([None] * len(each) for each in (self._signature.arguments, self._signature.results))
         workspace = aligned_empty([self._executable.workspace_bytes])
-        workspace.fill(0)
         return self._executable.bind([*arguments, *self._weights, *results, workspace])
 
     def _prepare_direct_call(self, binding: BoundCall, on_tensors: bool) -> None:

@@ -141,16 +141,22 @@ def _disposed(handle: Any, dispose: str) -> Iterator[Any]:
 class Library:
     """Objects that are linked into this process for as long as this lives. They may call any of its C functions."""
 
-    def __init__(self, objects: Sequence[bytes], symbols: Mapping[str, int]) -> None:
+    def __init__(self, objects: Sequence[bytes], symbols: Mapping[str, int], aliases: Mapping[str, str]) -> None:
+        """`symbols` gives further names their addresses, and `aliases` the functions that they stand for."""
         self._jit = jit = c_void_p()
         _check(_call("OrcCreateLLJIT", byref(jit), None))
         weakref.finalize(self, _call, "OrcDisposeLLJIT", jit).atexit = False
-        dylib = _call("OrcLLJITGetMainJITDylib", jit)
+        self._dylib = _call("OrcLLJITGetMainJITDylib", jit)
         for name, address in symbols.items():
-            symbol = _Symbol(_call("OrcLLJITMangleAndIntern", jit, name.encode()), address, _EXPORTED_AND_CALLABLE, 0)
-            _check(_call("OrcJITDylibDefine", dylib, _call("OrcAbsoluteSymbols", byref(symbol), 1)))
+            self._define(name, address)
         for data in objects:
-            _check(_call("OrcLLJITAddObjectFile", jit, dylib, _buffer(data)))
+            _check(_call("OrcLLJITAddObjectFile", jit, self._dylib, _buffer(data)))
+        for name, function in aliases.items():
+            self._define(name, self.address(function))
+
+    def _define(self, name: str, address: int) -> None:
+        symbol = _Symbol(_call("OrcLLJITMangleAndIntern", self._jit, name.encode()), address, _EXPORTED_AND_CALLABLE, 0)
+        _check(_call("OrcJITDylibDefine", self._dylib, _call("OrcAbsoluteSymbols", byref(symbol), 1)))
 
     def address(self, name: str) -> int:
         address = c_uint64()

@@ -3,11 +3,13 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from hashlib import sha256
 from typing import NamedTuple
 
 from mlir_rl.compiler.cells import RegisterTile, origin_offset
 from mlir_rl.compiler.emitter import Emitter, Integer, Value
 from mlir_rl.compiler.faults import WORD_TYPE
+from mlir_rl.compiler.groups import Group
 from mlir_rl.compiler.memory import StridedPointer, View, advance
 from mlir_rl.compiler.microkernel import MicrokernelWriter
 from mlir_rl.compiler.packing import PackedLayout
@@ -20,60 +22,61 @@ from mlir_rl.schedule.nest import Nest
 from mlir_rl.schedule.tree import Copy, For, LoopTree, Node, Prefetch, Producer
 
 _SCRATCH, _KEPT = "%scratch", "%kept"
+_POINTER = "!llvm.ptr {llvm.noalias}"
+Strides = Mapping[Tensor, tuple[int, ...] | None]
+"""Of each operand's buffer; None for one that is passed by value."""
 
 
 class Function(NamedTuple):
-    name: str
-    declaration: str
-    text: str
+    """It has no name of its own, so that equal layers of a network are compiled once."""
+
+    parameters: str
+    body: str
     vectorized: bool
     """Whether every nest in it has a register tile."""
     scratch_bytes: int
     kept_bytes: int
-    can_fault: bool
+
+    @property
+    def symbol(self) -> str:
+        return f"nest.{sha256(f'{self.parameters}{self.body}'.encode()).hexdigest()}"
+
+    def text(self, name: str) -> str:
+        # Inlined, a whole network would be one function, and LLVM's time grows faster than a function's length.
+        return f"func.func private @{name}({self.parameters}) attributes {{no_inline}} {{\n{self.body}\nreturn\n}}"
 
 
-def write_function(
-    name: str,
-    tree: LoopTree,
-    group: Sequence[Nest],
-    strides: Mapping[Tensor, tuple[int, ...] | None],
-    in_place: Mapping[Tensor, Tensor],
-    target: Target,
-    kept_bytes: int,
-) -> Function:
-    """`group` is the tree's nest and then the nests inside it, producers first.
+def parameters_of(group: Group, strides: Strides) -> str:
+    """A pointer or a value for each operand, and a pointer to scratch memory.
 
-    The function takes a pointer for each tensor in `strides` (the value itself where that has None), then one to
-    scratch memory, and one to memory that is kept between calls, of which others use the first `kept_bytes`. If it can
-    fault, it takes the word for that last. The keys of `in_place` are read from the outputs that they map to.
+    A group that packs weights also takes memory that is kept between calls, and one that can fault the word for that.
     """
-    buffers: dict[Tensor, StridedPointer | Value] = {}
-    arguments = []
-    for number, (tensor, layout) in enumerate(strides.items()):
-        argument = f"%a{number}"
-        buffers[tensor] = Value(argument, tensor.element) if layout is None else StridedPointer(argument, layout)
-        arguments.append(f"{argument}: {tensor.element if layout is None else '!llvm.ptr {llvm.noalias}'}")
-    buffers |= {tensor: buffers[output] for tensor, output in in_place.items()}
-    writer = _GroupWriter(group, target, kept_bytes)
-    extents = tree.compute.extents
-    _TreeWriter(writer, tree).write_all(Place((0,) * len(extents), extents, (1,) * len(extents), buffers))
-    can_fault = any(nest.compute.can_trap for nest in group)
-    signature = ", ".join([*arguments, *(f"{each}: !llvm.ptr {{llvm.noalias}}" for each in (_SCRATCH, _KEPT))])
-    signature += f", %fault: {WORD_TYPE}" * can_fault
-    declaration = f"func.func private @{name}({signature})"
-    # Inlined, a whole network would be one function, and LLVM's time grows faster than a function's length.
-    text = f"{declaration} attributes {{no_inline}} {{\n{writer.emit.text()}\nreturn\n}}"
-    vectorized = all(nest.vector_loop is not None for nest in group)
-    return Function(name, declaration, text, vectorized, writer.scratch_bytes, writer.kept_bytes, can_fault)
+    types = [tensor.element if layout is None else _POINTER for tensor, layout in strides.items()]
+    parameters = [*(f"%a{number}: {type_}" for number, type_ in enumerate(types)), f"{_SCRATCH}: {_POINTER}"]
+    parameters += [f"{_KEPT}: {_POINTER}"] * group.interface.keeps_weights
+    return ", ".join(parameters + [f"%fault: {WORD_TYPE}"] * group.can_fault)
+
+
+def write_function(group: Group, strides: Strides, target: Target) -> Function:
+    buffers: dict[Tensor, StridedPointer | Value] = {
+        tensor: Value(f"%a{number}", tensor.element) if layout is None else StridedPointer(f"%a{number}", layout)
+        for number, (tensor, layout) in enumerate(strides.items())
+    }
+    pairs = zip(group.interface.in_place, group.interface.outputs, strict=True)
+    buffers |= {read: buffers[output] for read, output in pairs if read}
+    writer, extents = _GroupWriter(group.nests, target), group.tree.compute.extents
+    _TreeWriter(writer, group.tree).write_all(Place((0,) * len(extents), extents, (1,) * len(extents), buffers))
+    vectorized = all(nest.vector_loop is not None for nest in group.nests)
+    body = writer.emit.text()
+    return Function(parameters_of(group, strides), body, vectorized, writer.scratch_bytes, writer.kept_bytes)
 
 
 class _GroupWriter:
-    def __init__(self, group: Sequence[Nest], target: Target, kept_bytes: int) -> None:
+    def __init__(self, group: Sequence[Nest], target: Target) -> None:
         self.emit = Emitter()
         self.target = target
         self.computes, self.chunks = widen_group(group)
-        self.scratch_bytes, self.kept_bytes = 0, kept_bytes
+        self.scratch_bytes = self.kept_bytes = 0
 
     def allocate(self, size: int, place: Place) -> str:
         """Scratch memory; inside parallel loops, each thread has its own."""
@@ -167,10 +170,12 @@ class _TreeWriter:
 
         def fill() -> list[Value]:
             layout.write_copy(pointer, place, self.loops)
-            emit.statement(f"llvm.store {emit.integer(1)}, {flag} : i64, !llvm.ptr")
+            emit.statement(f"llvm.store {emit.integer(1)}, {flag} atomic release {{alignment = 8}} : i64, !llvm.ptr")
             return []
 
-        emit.branch(emit.all_equal([(emit.op(f"llvm.load {flag} : !llvm.ptr -> i64"), 1)]), list, fill)
+        # Calls that run at once may both fill it, with the same values.
+        filled = emit.op(f"llvm.load {flag} atomic acquire {{alignment = 8}} : !llvm.ptr -> i64")
+        emit.branch(emit.all_equal([(filled, 1)]), list, fill)
         return pointer
 
     def _write_producer(self, member: LoopTree, place: Place) -> Place:

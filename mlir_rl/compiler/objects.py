@@ -1,24 +1,27 @@
-"""A scheduled program as object files: one for each generated function, and one for the kernel that calls them.
+"""A scheduled program as object files: one for each distinct generated function, and one for the kernel around them.
 
-Each is kept by its text, so the next schedule of a program compiles only the functions that it changes.
+Each is kept, so the next schedule of a program compiles only the functions that it changes.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import lru_cache
-from hashlib import sha256
+from typing import NamedTuple
 
 from mlir import ir
 from mlir.dialects.llvm import translate_module_to_llvmir
 
 from mlir_rl.compiler.faults import Faults
+from mlir_rl.compiler.groups import Group
 from mlir_rl.compiler.llvm import Source, compile_object
 from mlir_rl.compiler.nests import Function
-from mlir_rl.compiler.pipeline import Scheduled, lower, lower_function
+from mlir_rl.compiler.pipeline import Call, apply_schedule, lower, lower_function
 from mlir_rl.errors import CompileError
-from mlir_rl.ir.bindings import body_of, describe, fresh_context
+from mlir_rl.ir.bindings import body_of, describe, fresh_context, reused_context
 from mlir_rl.ir.convention import KERNEL
+from mlir_rl.machine import Target
+from mlir_rl.schedule.state import State
 
 CALLER = "mlir_rl_call"
 """It takes an array of the kernel's arguments."""
@@ -27,47 +30,60 @@ _FEW_PASSES = "function(early-cse,instcombine<no-verify-fixpoint>,loop-mssa(loop
 """Code with a register tile is already as it should run, and the other passes only cost time."""
 
 
+class KernelObject(NamedTuple):
+    data: bytes
+    faults: Faults
+    calls: list[Call]
+    slots: list[int]
+
+
 @dataclass(frozen=True)
 class _Kernel:
-    """Equal to any other with the same text. The module is dropped once it is compiled, since its context will be."""
+    """Equal to any other that calls its functions in the same way. The state, which holds weights, is used once."""
 
-    digest: bytes
-    pending: list[Scheduled] = field(compare=False)
+    code: str
+    interfaces: tuple[object, ...]
+    target: Target
+    cpu: str
+    pending: list[tuple[State, Mapping[str, Group]]] = field(compare=False)
 
 
 @contextmanager
 def compiling(origin: str) -> Iterator[None]:
-    """A fresh context, in which MLIR's and LLVM's errors become ours."""
-    with fresh_context():
-        try:
-            yield
-        except ir.MLIRError as error:
-            raise CompileError(f"{origin}: {describe(error, 'compiling it failed')}") from None
-        except RuntimeError as error:
-            raise CompileError(f"{origin}: compiling it failed: {error}") from None
+    """MLIR's and LLVM's errors become ours."""
+    try:
+        yield
+    except ir.MLIRError as error:
+        raise CompileError(f"{origin}: {describe(error, 'compiling it failed')}") from None
+    except RuntimeError as error:
+        raise CompileError(f"{origin}: compiling it failed: {error}") from None
 
 
-def kernel_object(scheduled: Scheduled, cpu: str) -> tuple[bytes, Faults]:
-    text = scheduled.module.operation.get_asm(binary=True, assume_verified=True)
-    return _kernel_object(_Kernel(sha256(text).digest(), [scheduled]), cpu)
+def kernel_object(state: State, groups: Mapping[str, Group], target: Target) -> KernelObject:
+    # A function that can fault is compiled with the kernel.
+    interfaces = tuple((tag, each.interface, each.can_fault and each.tree) for tag, each in groups.items())
+    return _kernel_object(_Kernel(state.program.kernel_code, interfaces, target, target.machine.isa, [(state, groups)]))
 
 
 @lru_cache(maxsize=64)
-def _kernel_object(kernel: _Kernel, cpu: str) -> tuple[bytes, Faults]:
-    scheduled = kernel.pending.pop()
-    count, faults = len(body_of(scheduled.kernel).arguments), lower(scheduled)
-    return compile_object([Source(llvm_ir(scheduled.module) + _caller(count), ALL_PASSES, [CALLER])], cpu), faults
+def _kernel_object(kernel: _Kernel) -> KernelObject:
+    with fresh_context():
+        scheduled = apply_schedule(*kernel.pending.pop(), kernel.target)
+        count, faults = len(body_of(scheduled.kernel).arguments), lower(scheduled)
+        source = Source(llvm_ir(scheduled.module) + _caller(count), ALL_PASSES, [CALLER])
+    return KernelObject(compile_object([source], kernel.cpu), faults, scheduled.calls, scheduled.slots)
 
 
 @lru_cache(maxsize=512)
 def function_object(function: Function, cpu: str) -> bytes:
-    return compile_object([function_source(function)], cpu)
+    """It defines `function.symbol`."""
+    with reused_context():
+        source = function_source(function, function.symbol)
+    return compile_object([source], cpu)
 
 
-def function_source(function: Function) -> Source:
-    return Source(
-        llvm_ir(lower_function(function)), _FEW_PASSES if function.vectorized else ALL_PASSES, [function.name]
-    )
+def function_source(function: Function, name: str) -> Source:
+    return Source(llvm_ir(lower_function(function, name)), _FEW_PASSES if function.vectorized else ALL_PASSES, [name])
 
 
 def llvm_ir(module: ir.Module) -> str:

@@ -1,9 +1,10 @@
 """From a scheduled program to LLVM-dialect MLIR. The root and every schedule take this one path."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import NamedTuple
 
 from mlir import ir
 
@@ -12,10 +13,11 @@ from mlir_rl.compiler.bufferize import bufferize
 from mlir_rl.compiler.builtins import add_builtins
 from mlir_rl.compiler.expansion import expand_arithmetic
 from mlir_rl.compiler.faults import WORD_TYPE, Faults
+from mlir_rl.compiler.groups import Group, groups_of
 from mlir_rl.compiler.guards import insert_guards
-from mlir_rl.compiler.nests import Function, write_function
+from mlir_rl.compiler.nests import Function, Strides, parameters_of, write_function
 from mlir_rl.compiler.outlining import outline
-from mlir_rl.compiler.placeholders import Group, create_copy, insert_placeholders
+from mlir_rl.compiler.placeholders import create_copy, insert_placeholders
 from mlir_rl.compiler.pointers import pointer_to, widen_booleans
 from mlir_rl.compiler.widening import widen_generic
 from mlir_rl.compiler.workspace import ALIGNMENT, aligned, bytes_type, plan_memory, update_signature
@@ -49,86 +51,100 @@ _TO_LLVM = (
 )
 
 
+class Call(NamedTuple):
+    """The kernel's call of a generated function."""
+
+    name: str
+    tag: str
+    strides: Strides
+
+
 @dataclass(frozen=True)
 class Scheduled:
     """A bufferized program that calls a generated function for each scheduled op."""
 
     module: ir.Module
     kernel: ir.Operation
-    functions: list[Function]
-    """Those that the module only declares, since they are compiled apart."""
+    calls: list[Call]
     guarded: list[ir.Operation]
-    """Those that can fault are in the module, since the codes of their faults depend on the rest of it."""
+    """The functions that can fault, whose codes depend on the rest of the module. It only declares the others."""
     slots: list[int]
-    """The bytes of the kernel's last arguments, which make up the workspace: intermediates, scratch memory, what is
-    kept between calls, and the word for faults."""
-    keeps_weights: bool
-    """Whether the first call packs weights into the workspace, which must then start as zeros."""
-
-    @property
-    def workspace_bytes(self) -> int:
-        return sum(self.slots)
-
-    @property
-    def fault_offset(self) -> int:
-        """Where in the workspace a call leaves the code of its fault."""
-        return self.workspace_bytes - ALIGNMENT
+    """The bytes of the arguments for intermediates."""
 
 
-def apply_schedule(state: State, target: Target) -> Scheduled:
+class Memory(NamedTuple):
+    """The bytes of the kernel's last arguments, in order. The word for faults follows them."""
+
+    workspace: list[int]
+    """Intermediates, then scratch memory."""
+    kept: list[int]
+    """Packed weights. This memory must start as zeros."""
+
+    @classmethod
+    def of(cls, slots: Sequence[int], functions: Collection[Function]) -> "Memory":
+        scratch = max([ALIGNMENT, *(each.scratch_bytes for each in functions)])
+        return cls([*slots, aligned(scratch)], [each.kept_bytes for each in functions if each.kept_bytes])
+
+
+def apply_schedule(state: State, groups: Mapping[str, Group], target: Target) -> Scheduled:
     """Needs a current MLIR context."""
     module = ir.Module.parse(state.program.kernel_code)
     kernel = ir.SymbolTable(module.operation)[KERNEL].operation
     block = body_of(kernel)
     _replace_empty_buffers(block)
     update_signature(kernel)
-    groups = insert_placeholders(kernel, state)
+    insert_placeholders(kernel, state.program, groups)
     for tag, op in tagged_ops(kernel).items():
         if tag not in groups:
             widen_generic(op, state.program.operations[tag])
     bufferize(module, kernel)
     slots = plan_memory(module, kernel)
-    scratch, kept = (block.add_argument(bytes_type(ALIGNMENT), kernel.location) for _ in range(2))
-    fault = block.add_argument(ir.Type.parse(WORD_TYPE), kernel.location)
 
-    functions, scratch_bytes, kept_bytes = list[Function](), ALIGNMENT, 0
-    calls: Counter[str] = Counter()
-    for placeholder in linalg_ops(kernel):
-        if TAG in placeholder.attributes and (tag := placeholder.attributes[TAG].value) in groups:
-            name = f"{tag}.{calls[tag]}" if calls[tag] else tag  # a shared fill stands in several places
-            calls[tag] += 1
-            function = _replace_by_call(placeholder, name, groups[tag], [scratch, kept, fault], target, kept_bytes)
-            functions.append(function)
-            scratch_bytes, kept_bytes = max(scratch_bytes, function.scratch_bytes), function.kept_bytes
+    placeholders = [(op, op.attributes[TAG].value) for op in linalg_ops(kernel) if TAG in op.attributes]
+    placeholders = [(op, tag) for op, tag in placeholders if tag in groups]
+    count = 1 + sum(groups[tag].interface.keeps_weights for _, tag in placeholders)
+    scratch, *kept = (block.add_argument(bytes_type(ALIGNMENT), kernel.location) for _ in range(count))
+    fault = block.add_argument(ir.Type.parse(WORD_TYPE), kernel.location)
+    calls, counts, guarded, declarations = [], Counter[str](), [], []
+    for placeholder, tag in placeholders:
+        name, group = f"{tag}.{counts[tag]}" if counts[tag] else tag, groups[tag]  # a shared fill has several places
+        counts[tag] += 1
+        memories = [scratch, kept.pop(0)] if group.interface.keeps_weights else [scratch]
+        calls.append(Call(name, tag, strides := _replace_by_call(placeholder, name, group, memories, fault)))
+        if group.can_fault:
+            guarded.append(write_function(group, strides, target).text(name))
+        else:
+            declarations.append(f"func.func private @{name}({parameters_of(group, strides)})")
     update_signature(kernel)
     kernel.attributes["no_inline"] = ir.UnitAttr.get()  # its arguments then stay `noalias`
-
-    guarded = _append(module, [each.text for each in functions if each.can_fault])
-    apart = [each for each in functions if not each.can_fault]
-    _append(module, [each.declaration for each in apart])
+    scheduled = Scheduled(module, kernel, calls, _append(module, guarded), slots)
+    _append(module, declarations)
     add_builtins(module, state.program.kernel_code)
-    slots += [aligned(scratch_bytes), aligned(max(kept_bytes, ALIGNMENT)), ALIGNMENT]
-    return Scheduled(module, kernel, apart, guarded, slots, kept_bytes > 0)
+    return scheduled
 
 
-def add_entry(scheduled: Scheduled) -> None:
-    """Add the function that C calls. Until now, the kernel's text did not depend on how much memory the others use."""
-    arguments, slots = list(body_of(scheduled.kernel).arguments), scheduled.slots[:-1]
-    for memory, size in zip(arguments[-3:-1], slots[-2:], strict=True):
-        memory.set_type(bytes_type(size))
+def with_entry(state: State, target: Target) -> tuple[Scheduled, dict[str, Function], Memory]:
+    """With the function that C calls. Also gives the functions that the module only declares, by name."""
+    groups = groups_of(state)
+    scheduled = apply_schedule(state, groups, target)
+    functions = {call: write_function(groups[tag], strides, target) for call, tag, strides in scheduled.calls}
+    memory = Memory.of(scheduled.slots, functions.values())
+    arguments, sizes = list(body_of(scheduled.kernel).arguments), memory.workspace + memory.kept
+    for argument, size in zip(arguments[-1 - len(sizes) : -1], sizes, strict=True):
+        argument.set_type(bytes_type(size))
     update_signature(scheduled.kernel)
     types = [argument.type for argument in arguments]
     declaration = f"func.func private @{KERNEL}({', '.join(map(str, types))})"
-    _append(scheduled.module, [declaration, _entry(types[: -len(scheduled.slots)], slots)])[0].erase()
+    _append(scheduled.module, [declaration, _entry(types[: -1 - len(sizes)], sizes)])[0].erase()
+    return scheduled, {name: functions[name] for name, tag, _ in scheduled.calls if not groups[tag].can_fault}, memory
 
 
 def whole_module(state: State, target: Target) -> ir.Module:
     """With the entry and every function, for people to read."""
-    scheduled = apply_schedule(state, target)
-    for function in scheduled.functions:
-        ir.SymbolTable(scheduled.module.operation)[function.name].operation.erase()
-    _append(scheduled.module, [function.text for function in scheduled.functions])
-    add_entry(scheduled)
+    scheduled, functions, _ = with_entry(state, target)
+    for name in functions:
+        ir.SymbolTable(scheduled.module.operation)[name].operation.erase()
+    _append(scheduled.module, [function.text(name) for name, function in functions.items()])
     return scheduled.module
 
 
@@ -140,9 +156,9 @@ def _append(module: ir.Module, texts: Sequence[str]) -> list[ir.Operation]:
     return ops
 
 
-def lower_function(function: Function) -> ir.Module:
-    module = ir.Module.parse(function.text)
-    passes = _TO_LLVM if "math." in function.text else "convert-scf-to-cf,convert-to-llvm"
+def lower_function(function: Function, name: str) -> ir.Module:
+    module = ir.Module.parse(function.text(name))
+    passes = _TO_LLVM if "math." in function.body else "convert-scf-to-cf,convert-to-llvm"
     run_passes(module, passes, verify=False)  # parsing has verified it, and LLVM reads the result
     return module
 
@@ -186,23 +202,19 @@ def _replace_empty_buffers(block: ir.Block) -> None:
 
 
 def _replace_by_call(
-    placeholder: ir.Operation, name: str, group: Group, memories: list[ir.Value], target: Target, kept_bytes: int
-) -> Function:
-    operands = list(placeholder.operands)
-    strides = {}
-    for tensor, operand in zip(group.operands, operands, strict=True):
+    placeholder: ir.Operation, name: str, group: Group, memories: list[ir.Value], fault: ir.Value
+) -> Strides:
+    operands, strides = list(placeholder.operands), {}
+    for tensor, operand in zip((*group.interface.inputs, *group.interface.outputs), operands, strict=True):
         if isinstance(operand.type, ir.MemRefType) and not has_static_strides(operand.type):
             raise CompileError(f"{name} has an operand with dynamic strides: {operand.type}")
         is_memref = isinstance(operand.type, ir.MemRefType)
         strides[tensor] = tuple(operand.type.get_strides_and_offset()[0]) if is_memref else None
-    function = write_function(name, group.tree, group.nests, strides, group.in_place, target, kept_bytes)
     with ir.InsertionPoint(placeholder):
-        *memories, fault = memories
         arguments = [pointer_to(v) if isinstance(v.type, ir.MemRefType) else v for v in (*operands, *memories)]
-        arguments += [fault] * function.can_fault
-        create("func.call", arguments, callee=ir.FlatSymbolRefAttr.get(name))
+        create("func.call", arguments + [fault] * group.can_fault, callee=ir.FlatSymbolRefAttr.get(name))
     placeholder.erase()
-    return function
+    return strides
 
 
 def _copy_strided_with_loops(kernel: ir.Operation) -> None:

@@ -1,6 +1,7 @@
 """Small conveniences over the MLIR Python bindings."""
 
 import re
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -19,13 +20,30 @@ ANY_OP = "!transform.any_op"
 _SIGN_ERROR = re.compile(r"must be .*signless.* '[^']*\b(\d+x)*[su]i\d")
 _SIGNED_ARITHMETIC = re.compile(r"(linalg\.(?!broadcast|copy|fill|generic|map|transpose)\w+)[^(]*\([^)]*[x<][su]i\d")
 _DIALECTS = ["arith", "bufferization", "func", "linalg", "llvm", "memref", "scf", "tensor"]
+_USES_OF_A_CONTEXT = 256
+_REUSED = threading.local()
+
+
+def _new_context() -> ir.Context:
+    context = ir.Context(load_on_create_dialects=_DIALECTS)
+    context.enable_multithreading(False)  # its threads would not survive a vector environment's fork
+    return context
 
 
 @contextmanager
 def fresh_context() -> Iterator[None]:
     """A context never frees its attributes and renames clashing resources, so none outlives its job."""
-    with ir.Context(load_on_create_dialects=_DIALECTS) as context, ir.Location.unknown():
-        context.enable_multithreading(False)  # its threads would not survive a vector environment's fork
+    with _new_context(), ir.Location.unknown():
+        yield
+
+
+@contextmanager
+def reused_context() -> Iterator[None]:
+    """For generated functions, which have no resources. A new context would take longer than a small one's passes."""
+    if not getattr(_REUSED, "uses_left", 0):
+        _REUSED.context, _REUSED.uses_left = _new_context(), _USES_OF_A_CONTEXT
+    _REUSED.uses_left -= 1
+    with _REUSED.context, ir.Location.unknown():
         yield
 
 

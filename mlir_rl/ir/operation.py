@@ -24,6 +24,8 @@ class Operation:
     consumers: tuple[str, ...]
     operands: tuple[Tensor, ...]
     """The op's operands, then the outer values that its body uses."""
+    inits: tuple[Tensor, ...]
+    """The operands that its outputs start from."""
     block: int
     """Ops with the same number stand in the same MLIR block."""
     on_tensors: bool

@@ -125,7 +125,6 @@ def _root_answers(program: Program) -> _Answers:
         for result, buffer in zip(results, buffers, strict=True):
             result[...] = 0 if buffer.seed is None else inputs[buffer.seed]
         workspace, overrun = aligned_empty([executable.workspace_bytes]), None
-        workspace.fill(0)
         try:
             executable.bind([*inputs, *results, workspace]).run()
         except KernelError:

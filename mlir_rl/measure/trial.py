@@ -142,7 +142,7 @@ class Trials:
                 raise _FailedError("wrong_result", f"{job.origin}: on large inputs, {difference}")
             results = run.results
         run = _Runner(bench.program, executable, bench.inputs, seconds, results)
-        if executable.keeps_weights:
+        if executable.kept_bytes:
             run()
             for result in run.results:
                 checking.poison(result)
@@ -168,7 +168,7 @@ class Trials:
         self._check_memory(program, 0)
         with _alarm(self._limits.compile_seconds + len(program.operations)):
             executable = Executable(plan.state, target)
-        self._check_memory(program, executable.workspace_bytes)
+        self._check_memory(program, executable.workspace_bytes + executable.kept_bytes)
         return executable
 
     def _check_memory(self, program: Program, workspace_bytes: int) -> None:

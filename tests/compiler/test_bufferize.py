@@ -79,6 +79,6 @@ def test_values_that_share_an_ancestor_stay_apart(name):
 
 def test_results_that_share_a_fill_are_computed_in_their_own_buffers():
     with fresh_context():
-        scheduled = apply_schedule(Plan.of(program_of(SECOND, "%a, %b")).state, Target(host()))
+        scheduled = apply_schedule(Plan.of(program_of(SECOND, "%a, %b")).state, {}, Target(host()))
         run_passes(scheduled.kernel, "cse,canonicalize")
         assert "memref.copy" not in str(scheduled.kernel)

@@ -3,8 +3,8 @@ import pytest
 
 import mlir_rl
 from mlir_rl import MlirRLError, Program
-from mlir_rl.compiler.objects import compiling
 from mlir_rl.compiler.pipeline import apply_schedule, lower
+from mlir_rl.ir.bindings import fresh_context
 from mlir_rl.machine import Target, host
 from mlir_rl.schedule.schedule import Plan
 
@@ -131,5 +131,5 @@ def test_dividing_by_zero_raises(op, schedule, threads):
 )
 def test_only_indices_that_may_be_bad_are_checked(body, is_safe):
     program = mapped(f"{body}\n%y = tensor.extract %table[%k] : !v")
-    with compiling("mine"):
-        assert bool(lower(apply_schedule(Plan.of(program).state, Target(host()))).causes) != is_safe
+    with fresh_context():
+        assert bool(lower(apply_schedule(Plan.of(program).state, {}, Target(host()))).causes) != is_safe

@@ -5,8 +5,8 @@ import pytest
 
 import mlir_rl
 from mlir_rl import Program
-from mlir_rl.compiler.objects import compiling
 from mlir_rl.compiler.pipeline import apply_schedule
+from mlir_rl.ir.bindings import fresh_context
 from mlir_rl.ir.builder import Builder
 from mlir_rl.machine import Target, host
 from mlir_rl.schedule.schedule import Plan
@@ -140,8 +140,8 @@ def test_it_compiles_and_is_right(name):
 
 @pytest.mark.parametrize("name", CASES)
 def test_no_call_allocates(name):
-    with compiling(name):
-        kernel = str(apply_schedule(Plan.of(program_of(CASES[name][0])).state, Target(host())).kernel)
+    with fresh_context():
+        kernel = str(apply_schedule(Plan.of(program_of(CASES[name][0])).state, {}, Target(host())).kernel)
     assert "memref.alloc(" not in kernel
     assert kernel.count("memref.alloca(") == (name == "parallel")
 
