@@ -1,105 +1,90 @@
-"""Import and optimize whole networks and einsum trees, each from an empty cache, and time them beside PyTorch."""
+"""Real networks beside OpenVINO, ONNX Runtime and Inductor: time a call, time to the first output, and memory."""
 
 import argparse
-import ctypes
-import math
-import os
+import json
 import re
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing
 from functools import partial
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any
 
-import torch
-from torch import Tensor
-from torch._inductor import config as inductor
-
-import mlir_rl
-from benchmarks.torch_networks import NETWORKS
-from mlir_rl.baselines.contender import TURN_SECONDS
-from mlir_rl.benchmarks.primitives import EINSUM_TREES, einsum_tree
+from benchmarks.models import MODELS, load_model
+from benchmarks.runtimes import EAGER, INDUCTOR, OURS, SYSTEMS, NetworkCase
+from mlir_rl.baselines.contender import TURN_SECONDS, Contender, ContenderError, least_in_turns
 from mlir_rl.cli.output import print_table
 from mlir_rl.evaluation.standing import CAP, standing
-from mlir_rl.importers.einsum import Tree, parse_einsum
-from mlir_rl.measure.leases import own_core
-from mlir_rl.measure.timing import least_ns
 from mlir_rl.units import duration
 
-ROUNDS = 9
-M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
+ROUNDS = 5
+FIRST, WARM = "first answer", "warm cache"
+PEERS = [name for name in SYSTEMS if name != OURS]
 
 
-class Case(NamedTuple):
-    program: mlir_rl.Program
-    eager: Callable[..., Tensor]
-    inputs: list[Tensor]
+def compare(name: str, options: argparse.Namespace) -> dict[str, Any]:
+    """Every system starts in a new process with an empty cache, but for `WARM`, which finds that of `FIRST`."""
+    module, inputs = load_model(name)
+    expected = module(*inputs).numpy()
+    del module
+    runs = {FIRST: (OURS, FIRST, 0), WARM: (OURS, FIRST, 0)}
+    runs |= {OURS: (OURS, OURS, options.budget)} if options.budget else {}
+    runs |= {peer: (peer, peer, 0) for peer in options.peers}
+    contenders, seconds = {}, {}
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        for label, (system, cache, budget) in runs.items():
+            contender = stack.enter_context(closing(Contender("benchmarks.runtimes", options.threads)))
+            try:
+                case = NetworkCase(system, name, expected, options.threads, str(folder / cache), budget)
+                seconds[label], contenders[label] = contender.prepare(case)[system], contender
+            except ContenderError as error:
+                if system == OURS:
+                    raise SystemExit(f"{name}: our kernel fails: {error}") from None
+                print(f"{name}: {label} is left out: {error}", file=sys.stderr)
+        contenders.pop(WARM).close()
+        turns = {label: partial(each.time, TURN_SECONDS) for label, each in contenders.items()}
+        times = {label: min(each.values()) for label, each in least_in_turns(turns, ROUNDS, options.threads).items()}
+        memory = {label: each.peak_bytes() for label, each in contenders.items()}
+    return {"name": name, "times_ns": times, "first_output_seconds": seconds, "peak_bytes": memory}
 
 
-def network_case(make: Callable[[], torch.nn.Module]) -> Case:
-    module, example = make().eval(), torch.randn(NETWORKS[make])
-    return Case(mlir_rl.from_torch(module, example), module, [example])
-
-
-def tree_case(expression: str, sizes: tuple[int, ...]) -> Case:
-    tree, program = parse_einsum(expression), einsum_tree(expression, sizes)
-
-    def evaluate(node: Tree, leaves: tuple[Tensor, ...]) -> Tensor:
-        if not node.children:
-            return leaves[node.argument]
-        operands = [part for child in node.children for part in (evaluate(child, leaves), list(child.dims))]
-        return torch.einsum(*operands, list(node.dims))
-
-    # PyTorch may leave intermediates in any layout that it likes, but the result is row-major, as ours is.
-    inputs = [torch.randn(buffer.shape) for buffer in program.signature.arguments]
-    return Case(program, lambda *leaves: evaluate(tree, leaves).contiguous(), inputs)
-
-
-def cases() -> Iterator[tuple[str, Callable[[], Case]]]:
-    yield from ((make.__name__, partial(network_case, make)) for make in NETWORKS)
-    yield from ((f"einsum_tree_{number}", partial(tree_case, *tree)) for number, tree in enumerate(EINSUM_TREES))
-
-
-def compare(case: Case, budget: float) -> tuple[float, ...]:
-    """The least seconds a call, for our kernel, eager PyTorch and `torch.compile`."""
-    with tempfile.TemporaryDirectory() as os.environ["MLIR_RL_CACHE_DIR"]:
-        result = mlir_rl.optimize(case.program, budget, progress=False)
-    print(result.schedule, file=sys.stderr)
-    functions = (result.kernel, case.eager, torch.compile(case.eager, dynamic=False))
-    calls, expected = [partial(function, *case.inputs) for function in functions], case.eager(*case.inputs)
-    for call in calls:
-        torch.testing.assert_close(call(), expected, rtol=1e-3, atol=1e-4 * float(expected.abs().max()))
-    times = [math.inf] * len(calls)
-    for _ in range(ROUNDS):
-        with own_core():
-            turns = [least_ns(call, TURN_SECONDS) / 1e9 for call in calls]
-        times = list(map(min, times, turns))
-    return tuple(times)
+def report(networks: list[dict[str, Any]]) -> None:
+    speeds, costs, timed = [], [], dict[str, list[tuple[float, list[float]]]]()
+    for network in networks:
+        times, seconds, memory = network["times_ns"], network["first_output_seconds"], network["peak_bytes"]
+        ours = OURS if OURS in times else FIRST
+        peers = [times[peer] for peer in PEERS if peer in times]
+        for label in dict.fromkeys((ours, FIRST)):
+            timed.setdefault(label, []).append((times[label], peers))
+        ratios = [f"{times[peer] / times[ours]:.2f}" if peer in times else "" for peer in PEERS]
+        against = [f"{min(peers) / times[label]:.2f}" for label in (ours, FIRST)]
+        speeds.append((network["name"], duration(times[ours]), against[0], *ratios, against[1]))
+        waits = [f"{seconds[label]:.1f}" if label in seconds else "" for label in (FIRST, WARM, INDUCTOR, OURS)]
+        sizes = [f"{memory[label] / 1e6:.0f}" if label in memory else "" for label in (ours, EAGER)]
+        costs.append((network["name"], *waits, *sizes))
+    print_table(("the peer's time over ours", "our time", "fastest peer", *PEERS, FIRST), speeds)
+    print_table(("first output (s)", FIRST, WARM, INDUCTOR, "with the budget", "our memory (MB)", EAGER), costs)
+    for label, pairs in timed.items():
+        if found := standing(pairs):
+            print(f"{label}: geometric mean {found.mean:.2f} (cap {CAP:g}), worst {found.worst:.2f}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--budget", type=float, default=600, help="seconds for each program")
-    parser.add_argument("--only", default="", metavar="REGEX", help="of the programs' names")
+    parser.add_argument("--budget", type=float, default=120, help="seconds for each network")
+    parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--only", default="", metavar="REGEX", help="of the networks' names")
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
+    parser.add_argument("--out", type=Path, default=Path("outputs/networks.json"))
     options = parser.parse_args()
-    # PyTorch allocates on each call, and should not pay for fresh pages each time.
-    for parameter, value in ((M_MMAP_MAX, 0), (M_TRIM_THRESHOLD, 2**31 - 1)):
-        ctypes.CDLL(None).mallopt(parameter, value)
-    inductor.compile_threads = 1
-    inductor.freezing = True  # it then folds and packs the weights, as we do
-    torch.set_num_threads(1)
-    torch.set_grad_enabled(False)
-    rows, timed = [], []
-    for name, make in cases():
-        if re.search(options.only, name):
-            torch.manual_seed(0)
-            ours, *theirs = compare(make(), options.budget)
-            rows.append((name, duration(ours * 1e9), *(f"{each / ours:.2f}" for each in (min(theirs), *theirs))))
-            timed.append((ours, theirs))
-            print(*rows[-1], file=sys.stderr)
-    print_table(("program", "our time", "fastest peer / ours", "eager / ours", "torch.compile / ours"), rows)
-    if found := standing(timed):
-        print(f"\nAgainst the fastest peer: geometric mean {found.mean:.2f} (cap {CAP:g}), worst {found.worst:.2f}")
+    options.out.parent.mkdir(parents=True, exist_ok=True)
+    networks = []
+    for name in (name for name in MODELS if re.search(options.only, name)):
+        networks.append(compare(name, options))
+        print(networks[-1], file=sys.stderr)
+        options.out.write_text(json.dumps(networks, indent=2))
+    report(networks)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,8 @@ import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from importlib import import_module
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -43,11 +44,26 @@ class Case:
     compiled: bool = True
     """Whether PyTorch also tries `torch.compile`, which takes seconds and a C++ compiler."""
 
+    @property
+    def element(self) -> str:
+        return self.problem.element
+
+
+class Checkable(Protocol):
+    """What any case has, whatever its system needs besides."""
+
+    @property
+    def expected(self) -> NDArray[Any]: ...
+
+    @property
+    def element(self) -> str: ...
+
 
 class Runner(NamedTuple):
     call: Callable[[], Any]
     fetch: Callable[[Any], Any] = np.asarray
     """From what `call` returns to an array."""
+    first_output_seconds: float = 0
 
 
 class ContenderError(Exception):
@@ -62,10 +78,17 @@ class Contender:
         command = [sys.executable, "-c", f"from {__name__} import serve; serve()", module]
         self._process = Child(command, child_environment() | _ENVIRONMENT | counts)
 
-    def prepare(self, case: Case) -> None:
-        """Compile or tune, and check the answer."""
+    def prepare(self, case: Checkable) -> dict[str, float]:
+        """Compile or tune, and check the answer. Gives each runner's `first_output_seconds`."""
         pin(usable_cores(), self._process.pid)
-        self._ask(case)
+        return self._ask(case)
+
+    def peak_bytes(self) -> int:
+        """The most memory that the process holds during one more turn."""
+        Path(f"/proc/{self._process.pid}/clear_refs").write_text("5")  # Linux then starts its record of the peak anew
+        self.time(TURN_SECONDS)
+        status = Path(f"/proc/{self._process.pid}/status").read_text()
+        return int(status.partition("VmHWM:")[2].split()[0]) << 10
 
     def time(self, seconds: float) -> dict[str, float]:
         """The least nanoseconds a call, for each of the system's runners, on the cores of the calling thread."""
@@ -75,7 +98,7 @@ class Contender:
     def close(self) -> None:
         self._process.close()
 
-    def _ask(self, request: Case | float) -> Any:
+    def _ask(self, request: Checkable | float) -> Any:
         self._process.signal(signal.SIGCONT)
         try:
             answer = self._process.ask(request)
@@ -107,17 +130,17 @@ def serve() -> None:
     while True:
         request = connection.recv()
         try:
-            if isinstance(request, Case):
+            if not isinstance(request, int | float):
                 runners = _checked(system.prepare(request), request)
-                connection.send(None)
+                connection.send({name: runner.first_output_seconds for name, runner in runners.items()})
             else:
                 connection.send({name: least_ns(runner.call, request) for name, runner in runners.items()})
         except Exception as error:
             connection.send(ContenderError(f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"))
 
 
-def _checked(runners: dict[str, Runner], case: Case) -> dict[str, Runner]:
-    relative, absolute = _TOLERANCES.get(case.problem.element, (1e-3, 1e-4))
+def _checked(runners: dict[str, Runner], case: Checkable) -> dict[str, Runner]:
+    relative, absolute = _TOLERANCES.get(case.element, (1e-3, 1e-4))
     for runner in runners.values():
         got = runner.fetch(runner.call())
         np.testing.assert_allclose(got, case.expected, relative, absolute * np.abs(case.expected).max())

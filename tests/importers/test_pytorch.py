@@ -8,10 +8,27 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 import mlir_rl
-from benchmarks.torch_networks import Residual, conv_norm
 from mlir_rl import MlirRLError, Program
 from tests.importers.torch_cases import CASES
 from tests.support import assert_close, command, random_plan, refusal
+
+
+class Residual(nn.Module):
+    def __init__(self, branch, shortcut=None):
+        super().__init__()
+        self.branch, self.shortcut = branch, shortcut or nn.Identity()
+
+    def forward(self, x):
+        return self.branch(x).add_(self.shortcut(x))
+
+
+def conv_norm(inputs, filters, window, stride=1, groups=1):
+    conv, norm = nn.Conv2d(inputs, filters, window, stride, window // 2, 1, groups, False), nn.BatchNorm2d(filters)
+    nn.init.kaiming_normal_(conv.weight)
+    for name, value in norm.state_dict().items():
+        if name != "num_batches_tracked":
+            value.uniform_(*((0.5, 1.5) if name in ("weight", "running_var") else (-0.2, 0.2)))
+    return nn.Sequential(conv, norm)
 
 
 @pytest.fixture(autouse=True)

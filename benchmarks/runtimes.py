@@ -1,0 +1,94 @@
+"""Each system that runs a network, set up as its makers advise for f32 inference on a CPU."""
+
+import ctypes
+import gc
+import os
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+
+import mlir_rl
+from benchmarks.models import Model, load_model
+from mlir_rl.baselines.contender import Runner
+
+OURS, EAGER, INDUCTOR = "mlir-rl", "Eager", "Inductor"
+
+
+@dataclass(frozen=True)
+class NetworkCase:
+    system: str
+    model: str
+    expected: NDArray[Any]
+    threads: int
+    cache: str
+    """A folder for what the system compiles."""
+    budget: float = 0
+    element: str = "f32"
+
+
+def _ours(model: Model, case: NetworkCase) -> Callable[[], Any]:
+    os.environ["MLIR_RL_CACHE_DIR"] = case.cache
+    result = mlir_rl.optimize(mlir_rl.from_torch(*model), case.budget, case.threads, progress=False)
+    return partial(result.kernel, *model.inputs)
+
+
+def _inductor(model: Model, case: NetworkCase) -> Callable[[], Any]:
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = case.cache
+    from torch._inductor import config
+
+    config.freezing = True  # it then folds and packs the weights
+    config.compile_threads = len(os.sched_getaffinity(0))
+    return partial(torch.compile(model.module, dynamic=False), *model.inputs)
+
+
+def _openvino(model: Model, case: NetworkCase) -> Callable[[], Any]:
+    import openvino
+
+    converted = openvino.convert_model(model.module, example_input=model.inputs, input=[x.shape for x in model.inputs])
+    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": case.threads, "ENABLE_CPU_PINNING": False}
+    settings["PERFORMANCE_HINT"] = "LATENCY"
+    request = openvino.compile_model(converted, "CPU", settings).create_infer_request()
+    arrays = [each.numpy() for each in model.inputs]
+    return lambda: request.infer(arrays, share_inputs=True, share_outputs=True)[0]
+
+
+def _onnx_runtime(model: Model, case: NetworkCase) -> Callable[[], Any]:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.inter_op_num_threads = case.threads, 1
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
+    with tempfile.TemporaryDirectory() as folder:
+        torch.onnx.export(*model, path := Path(folder, "model.onnx"), verbose=False)
+        session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+    arrays = {each.name: tensor.numpy() for each, tensor in zip(session.get_inputs(), model.inputs, strict=True)}
+    return lambda: session.run(None, arrays)[0]
+
+
+SYSTEMS: dict[str, Callable[[Model, NetworkCase], Callable[[], Any]]] = {
+    OURS: _ours,
+    "OpenVINO": _openvino,
+    "ONNX Runtime": _onnx_runtime,
+    INDUCTOR: _inductor,
+    EAGER: lambda model, _: partial(model.module, *model.inputs),
+}
+
+
+def prepare(case: NetworkCase) -> dict[str, Runner]:
+    """The model is dropped, so the process keeps only what the system holds on to."""
+    torch.set_num_threads(case.threads)
+    torch.set_grad_enabled(False)
+    model, start = load_model(case.model), time.perf_counter()
+    (call := SYSTEMS[case.system](model, case))()
+    seconds = time.perf_counter() - start
+    del model
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    return {case.system: Runner(call, first_output_seconds=seconds)}
