@@ -91,6 +91,7 @@ CASES = {
             *F.adaptive_max_pool2d(x, (3, 4), return_indices=True),
             F.adaptive_avg_pool3d(x, (1, 3, 4)),
             F.avg_pool2d(x, 3, 2, 1, ceil_mode=True, count_include_pad=False),
+            F.avg_pool2d(x, 40_000, ceil_mode=True),
             *F.max_pool2d(x, 3, 2, 1, 2, ceil_mode=True, return_indices=True),
         ),
         normal(1, 2, 7, 10),

@@ -138,6 +138,11 @@ def _spread(x: GraphValue, shape: Shape, window: _Window) -> GraphValue:
 
 def _pool(x: GraphValue, shape: Shape, window: _Window, largest: bool) -> GraphValue:
     filler = extreme(x.dtype, False) if largest else 0
+    # With `ceil_mode`, a lone window may be far larger than its input, and padding to its size would take gigabytes.
+    axes = zip(x.shape[-window.rank :], shape[-window.rank :], *window, strict=True)
+    window = window._replace(
+        sizes=[min(k, -(-(size + 2 * low) // d)) if n == 1 else k for size, n, k, _, low, d in axes]
+    )
     batched = [1] * (window.rank + 2 - x.rank)
     x = window.padded(reshape(x, [*batched, *x.shape]), shape, filler)
     start = full(x.code, [*batched, *shape], filler, x.dtype if largest else opmath(x.dtype))
