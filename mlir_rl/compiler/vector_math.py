@@ -21,15 +21,13 @@ _ALSO_ON_SCALARS = ("math.expm1", "math.log1p")
 
 
 class _Format(NamedTuple):
-    dtype: type[np.floating]
     exp_degree: int
     log_terms: int
-    erf_degree: int
-    erf_reach: float
-    """Past this, erf rounds to 1."""
 
 
-_FORMATS = {"f32": _Format(np.float32, 7, 4, 8, 4.0), "f64": _Format(np.float64, 13, 10, 22, 6.0)}
+_FORMATS = {"f32": _Format(7, 4), "f64": _Format(13, 10)}
+_ERF_REACH = {"f32": 3.92, "f64": 6.0}
+"""Past this, erf rounds to 1."""
 
 
 def expand(name: str, x: Lanes) -> Value | None:
@@ -83,22 +81,44 @@ def _tanh(x: Lanes) -> Lanes:
 
 
 def _erf(x: Lanes) -> Lanes:
-    """`1 - exp(-t q(t))`, where `q` is smooth enough for one polynomial over the whole range."""
-    size = _magnitude(x, _FORMATS[x.element].erf_reach)
-    slope = (size * (2 / _FORMATS[x.element].erf_reach) - 1.0).polynomial(_erf_coefficients(x.element))
+    """In f64, `1 - exp(-t q(t))`, where `q` is smooth enough for one polynomial over the whole range.
+
+    In f32 a rational function is enough, and takes half the instructions.
+    """
+    if x.element == "f32":
+        size, (above, below) = x.op("math.absf"), _erf_fraction()
+        ratio = size * (x * x).polynomial(above) / (x * x).polynomial(below)
+        return size.where("oge", _ERF_REACH["f32"], 1.0, ratio.where("ogt", 1.0, 1.0, ratio)).op("math.copysign", x)
+    size = _magnitude(x, _ERF_REACH["f64"])
+    slope = (size * (2 / _ERF_REACH["f64"]) - 1.0).polynomial(_erf_exponent())
     return _moderate_expm1(size * slope).op("math.copysign", x)
 
 
 @cache
-def _erf_coefficients(element: str) -> list[float]:
+def _erf_fraction(degrees: tuple[int, int] = (6, 4)) -> tuple[list[float], list[float]]:
+    """Polynomials in `t * t` whose ratio is `erf(t) / t`. Each fit's denominator weighs the next fit."""
+    points = (chebyshev.chebpts1(512) + 1) * _ERF_REACH["f32"] / 2
+    values = np.array([math.erf(t) / t for t in points])
+    above, below = (np.vander(points**2, degree + 1, increasing=True) for degree in degrees)
+    terms, weights = np.hstack([above, -values[:, None] * below[:, 1:]]), 1 / values
+    for _ in range(8):
+        scales = np.abs(terms * weights[:, None]).max(0)
+        fit = np.linalg.lstsq(terms * weights[:, None] / scales, values * weights, rcond=None)[0] / scales
+        numerator, denominator = fit[: degrees[0] + 1].tolist(), [1.0, *fit[degrees[0] + 1 :].tolist()]
+        weights = 1 / (values * (below @ denominator))
+    return numerator, denominator
+
+
+@cache
+def _erf_exponent(degree: int = 22) -> list[float]:
     """A least-squares fit of `log(erfc(t)) / t`, weighted by its effect on the relative error of erf."""
-    format_, nodes = _FORMATS[element], chebyshev.chebpts1(512)
-    points = (nodes + 1) * format_.erf_reach / 2
+    nodes = chebyshev.chebpts1(512)
+    points = (nodes + 1) * _ERF_REACH["f64"] / 2
     values = np.array([(math.log1p(-math.erf(t)) if t < 1 else math.log(math.erfc(t))) / t for t in points])
-    weights = np.array([t * math.erfc(t) / math.erf(t) + np.finfo(format_.dtype).eps ** 0.75 for t in points])
+    weights = np.array([t * math.erfc(t) / math.erf(t) + np.finfo(np.float64).eps ** 0.75 for t in points])
     fit = Chebyshev([0.0])
     for _ in range(2):  # the second round fits the first one's rounding errors
-        fit += Chebyshev(chebyshev.chebfit(nodes, values - fit(nodes), format_.erf_degree, w=weights, full=True)[0])
+        fit += Chebyshev(chebyshev.chebfit(nodes, values - fit(nodes), degree, w=weights, full=True)[0])
     return [float(coefficient) for coefficient in chebyshev.cheb2poly(fit.coef)]
 
 

@@ -136,7 +136,7 @@ def _power(x: Scalar, exponent: Scalar) -> Scalar:
 def _gelu(x: Scalar, approximate: str = "none") -> Scalar:
     if approximate == "tanh":
         return x * ((((x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)).apply("math.tanh") + 1) * 0.5)
-    return x * (((x / math.sqrt(2)).apply("math.erf") + 1) * 0.5)
+    return x * (((x * math.sqrt(0.5)).apply("math.erf") + 1) * 0.5)
 
 
 _FUNCTIONS = "exp exp2 expm1 log log2 log10 log1p sqrt rsqrt erf erfc copysign"
