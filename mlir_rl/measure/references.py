@@ -15,6 +15,7 @@ from mlir_rl.files import replacing
 from mlir_rl.ir.program import Program
 from mlir_rl.measure.inputs import Draw, Reference
 from mlir_rl.reference.interval import Interval
+from mlir_rl.store import remove_oldest
 
 FORMAT_VERSION = 3
 """Raise it when the layout, the reference or the way inputs are drawn changes."""
@@ -57,7 +58,7 @@ class ReferenceStore:
         header = {**reference.draw._asdict(), "caveat": reference.caveat, "radii": radii}
         with suppress(OSError, MlirRLError):
             self.folder.mkdir(parents=True, exist_ok=True)
-            self._make_room(sum(array.nbytes for array in arrays.values()))
+            remove_oldest(self.folder, self.max_bytes - sum(array.nbytes for array in arrays.values()))
             with replacing(self._path(program)) as draft, zipfile.ZipFile(draft, "w") as archive:
                 archive.writestr(_HEADER, json.dumps(header))
                 for name, array in arrays.items():
@@ -66,13 +67,3 @@ class ReferenceStore:
     def _path(self, program: Program) -> Path:
         # NumPy does not promise the same random numbers from one release to the next.
         return self.folder / f"{program.hash}-v{FORMAT_VERSION}-numpy{np.__version__}.zip"
-
-    def _make_room(self, needed: int) -> None:
-        files = []
-        for path in self.folder.iterdir():
-            with suppress(FileNotFoundError):
-                files.append((path.stat(), path))
-        for status, path in sorted(files, key=lambda file: -file[0].st_mtime):
-            needed += status.st_size
-            if needed > self.max_bytes:
-                path.unlink(missing_ok=True)

@@ -8,13 +8,14 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from mlir_rl import store
 from mlir_rl.errors import MlirRLError
 from mlir_rl.files import replacing
 from mlir_rl.machine import host
+from mlir_rl.measure import references
 from mlir_rl.measure.cache import FILE_NAME, Cache, format_of, toolchain
 from mlir_rl.measure.database import BUSY_SECONDS
 from mlir_rl.measure.job import FINAL
-from mlir_rl.measure.references import FOLDER_NAME
 from mlir_rl.measure.session import ROOT
 
 _ROWS_PER_COMMIT = 5000
@@ -85,7 +86,8 @@ def prune(cache: Cache, other_machines: bool, keep: int | None) -> int:
         deletions.append(("DELETE FROM measurements WHERE machine != ?", (host().key,)))
     if keep:
         deletions.append((_BEYOND_FASTEST, (ROOT, keep)))
-    shutil.rmtree(cache.path.with_name(FOLDER_NAME), ignore_errors=True)  # first, as the disk may be full
+    for name in (references.FOLDER_NAME, store.FOLDER_NAME):  # first, as the disk may be full
+        shutil.rmtree(cache.path.with_name(name), ignore_errors=True)
     with cache.database() as database:
         removed = sum(database.execute(*deletion).rowcount for deletion in deletions)
         database.execute("DELETE FROM programs WHERE hash NOT IN (SELECT program FROM measurements)")
