@@ -22,6 +22,10 @@ def kernel_list() -> list[Benchmark]:
         operators.matmul(257, 509, 1021),
         operators.matmul(4, 4096, 1024),
         operators.matmul(4096, 512, 8),
+        operators.matmul(12, 3000, 5000),
+        operators.matmul(1, 3000, 5000),
+        operators.matmul(5000, 3000, 1),
+        operators.matmul(127, 331, 67, "f64"),
         operators.batch_matmul(12, 197, 64, 197),
         operators.batch_matmul(12, 197, 197, 64),
         *(
