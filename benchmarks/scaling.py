@@ -1,14 +1,21 @@
-"""How long a network takes to load, and how loading, an episode and compiling grow with a program's length."""
+"""How long a network takes to load, and how loading, an episode and compiling grow with its length."""
 
 import argparse
+import os
+import resource
+import tempfile
 import time
 import timeit
 import tracemalloc
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from itertools import pairwise
+from multiprocessing import get_context
 from pathlib import Path
 from random import Random
 
+import mlir_rl
 from mlir_rl.benchmarks import layers
 from mlir_rl.benchmarks.sources import select
 from mlir_rl.cli.output import print_table
@@ -68,6 +75,26 @@ def print_compile_times() -> None:
     print_table(("compiling a chain", "schedule", "100 ops (CPU s)", "1,000 ops (CPU s)", "ratio"), rows)
 
 
+def first_answer_cost(layer_count: int) -> tuple[float, float]:
+    """Seconds from `from_torch` on, and the megabytes that it adds to this process's peak. No two layers are alike."""
+    import torch
+
+    widths = pairwise(range(64, 65 + layer_count))
+    parts = (each for pair in widths for each in (torch.nn.Conv2d(*pair, 3, padding=1), torch.nn.GELU()))
+    module, example = torch.nn.Sequential(*parts), torch.randn(1, 64, 14, 14)
+    start, before = time.perf_counter(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    with tempfile.TemporaryDirectory() as os.environ["MLIR_RL_CACHE_DIR"]:
+        mlir_rl.optimize(mlir_rl.from_torch(module, example), 0, progress=False).kernel(example)
+    return time.perf_counter() - start, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1e3
+
+
+def print_first_answer_costs() -> None:
+    with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
+        pairs = zip(("seconds", "MB"), *pool.map(first_answer_cost, (8, 80)), strict=True)
+        rows = [(title, f"{short:.1f}", f"{long:.1f}", f"{long / short:.1f}") for title, short, long in pairs]
+    print_table(("a first answer", "8 convolutions", "80 convolutions", "ratio"), rows)
+
+
 def episodes(program: Program, count: int) -> None:
     """Random, with every observation, and unmeasured."""
     menu, random = default_menu(), Random(0)
@@ -108,6 +135,7 @@ def main() -> None:
     rows = [(t, f"{a:.3g}", f"{b:.3g}", f"{b / a:.1f}") for t, a, b in zip(titles, *figures, strict=True)]
     print_table(("", f"{4 * options.layers} ops", f"{40 * options.layers} ops", "ratio"), rows)
     print_compile_times()
+    print_first_answer_costs()
 
 
 if __name__ == "__main__":

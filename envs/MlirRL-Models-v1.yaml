@@ -1,7 +1,7 @@
 # Whole networks. Everything here but `suite` and `reward` shapes the spaces: a change takes a new id.
 suite: models
 reward: terminal
-actions: [fuse, img2col, flatten, split, vectorize, unroll, tile, interchange, pack, prefetch, fuse_tile, parallelize, stop]
+actions: [fuse, fold, layout, winograd, img2col, flatten, split, vectorize, unroll, tile, interchange, pack, prefetch, fuse_tile, parallelize, stop]
 sizes: [1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 12, 14, 16, 20, 24, 28, 32, 40, 48, 56, 64, 80, 96, 112, 128, 192, 224, 256, 384, 512, 768, 1024, 2048]
 max_loops: 12
 max_operands: 6

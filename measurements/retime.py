@@ -55,7 +55,7 @@ def retimed(record: Record) -> Record:
     runs = []
     with own_core():
         for plan, _ in known:
-            executable = Executable(plan.state, Target(host()))
+            executable = Executable(plan, Target(host()))
             workspace = aligned_empty([executable.workspace_bytes])
             runs.append(executable.bind([*buffers, workspace]).run)
         first, *second = (in_turns(runs, rough_ns) for _ in range(1 + (record.split != "train")))

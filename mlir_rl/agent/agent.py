@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from hashlib import sha256
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -67,6 +68,11 @@ class Agent:
             "policy": self.policy.state_dict(),
             "cost_model": self.cost_model.state_dict(),
         }
+
+    @property
+    def fingerprint(self) -> str:
+        parameters = (*self.policy.parameters(), *self.cost_model.parameters())
+        return sha256(b"".join(each.detach().numpy().tobytes() for each in parameters)).hexdigest()
 
     def on(self, machine: Machine) -> "Agent":
         return replace(self, machine=machine)

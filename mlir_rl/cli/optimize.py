@@ -32,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--method", type=str.lower, choices=METHODS, default=GUIDED, help="default: guided")
     parser.add_argument("--policy", metavar="PATH", help="a checkpoint or its run's folder; default: the shipped one")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--no-winograd", dest="winograd", action="store_false", help="keep convolutions to plain sums")
     add_measure_arguments(parser)
 
 
@@ -39,11 +40,11 @@ def execute(options: argparse.Namespace) -> None:
     program, threads = Program.from_file(options.file, options.entry), options.threads
     if options.out:
         prepare_folder(options.out)
-    settings = {
-        key: getattr(options, key) for key in ("policy", "method", "measurements", "seed", "measure", "address")
-    }
+    names = ("policy", "method", "measurements", "seed", "measure", "address", "winograd")
+    settings = {key: getattr(options, key) for key in names}
     with redirect_stdout(sys.stderr):  # where Ray's news of lost nodes would spoil the JSON
         result = optimize(program, options.budget, threads, **settings)
+        root_ns = result.root_time_ns
     no_script = export(Plan.of(program, result.schedule), Target(host(), threads), options.out) if options.out else None
     with Meter(workers=1, make_measurer=measurer_for(options.measure, options.address)) as meter:
         peak = measure_peak(program, threads, meter)
@@ -59,7 +60,7 @@ def execute(options: argparse.Namespace) -> None:
                 "detail": result.detail,
                 "schedule": str(result.schedule),
                 "time_ns": result.time_ns,
-                "root_time_ns": result.root_time_ns,
+                "root_time_ns": root_ns,
                 "speedup": result.speedup,
                 "speedup_spread": result.speedup_spread,
                 "measurements": result.measurements,
@@ -76,7 +77,7 @@ def execute(options: argparse.Namespace) -> None:
     print(f"schedule: {result.schedule}")
     ending = ", interrupted" if result.interrupted else ""
     print(f"time: {duration(result.time_ns)}, checked; the best of {result.measurements}{ending}")
-    print(f"root: {duration(result.root_time_ns)}\nspeedup: {times(result.speedup)}")
+    print(f"root: {duration(root_ns)}\nspeedup: {times(result.speedup)}")
     print_spread(result.speedup_spread, result.detail)
     print(f"rate: {rate:.3g} {unit}, {rate / most:.0%} of this machine's measured peak of {most:.3g}")
     if options.out:

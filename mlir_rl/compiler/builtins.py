@@ -4,7 +4,7 @@ Only recent C runtimes have them, so a program with such floats brings its own, 
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from mlir import ir
 
@@ -16,12 +16,16 @@ _DROPPED_BITS = 13
 _BIAS_DIFFERENCE = 112
 
 
-def add_builtins(module: ir.Module, code: str) -> None:
-    """Those that a program with this text may need."""
+def half_types(code: str) -> tuple[str, ...]:
+    """Those that a program with this text may convert."""
+    return ("bf16",) * ("bf16" in code) + ("f16",) * ("f16" in code.replace("bf16", ""))
+
+
+def add_builtins(module: ir.Module, types: Collection[str]) -> None:
     routines: list[tuple[str, str, Callable[[Lanes], Lanes]]] = []
-    if "bf16" in code:
+    if "bf16" in types:
         routines += [("__truncsfbf2", "f32", _round_to_bf16), ("__truncdfbf2", "f64", _round_to_bf16)]
-    if "f16" in code.replace("bf16", ""):
+    if "f16" in types:
         routines += [("__truncsfhf2", "f32", _round_to_f16), ("__extendhfsf2", "f16", _extend_f16)]
         routines += [("__truncdfhf2", "f64", lambda x: convert_float(x, "f16"))]
     parsed = ir.Module.parse("\n".join(_routine(*each) for each in routines))

@@ -32,6 +32,8 @@ class RegisterTile:
     vector_loop: int | None
     lanes: int
     """Of a whole vector."""
+    step: int = 0
+    """If not 0, the vector loop's origin is a multiple of this, and no cell is longer."""
 
     def cells(self, loops: Sequence[int], around: Cell | None = None, width: int = 0) -> list[Cell]:
         """The cells along `loops`, in that order but with the vector loop innermost.

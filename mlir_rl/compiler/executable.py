@@ -1,6 +1,7 @@
 """Native code for one program and schedule, loaded into this process."""
 
 import ctypes
+import pickle
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from itertools import accumulate
@@ -10,15 +11,20 @@ import numpy as np
 
 from mlir_rl.compiler import openmp
 from mlir_rl.compiler.buffers import Array, aligned_empty
+from mlir_rl.compiler.builtins import half_types
+from mlir_rl.compiler.faults import Faults
 from mlir_rl.compiler.groups import groups_of
-from mlir_rl.compiler.llvm import Library
+from mlir_rl.compiler.llvm import Library, description
 from mlir_rl.compiler.nests import write_function
-from mlir_rl.compiler.objects import CALLER, compiling, function_object, kernel_object
+from mlir_rl.compiler.objects import CALLER, builtins_object, compiling, function_objects, kernel_object
 from mlir_rl.compiler.pipeline import Memory
 from mlir_rl.compiler.workspace import ALIGNMENT
 from mlir_rl.ir.bindings import reused_context
 from mlir_rl.machine import Target
+from mlir_rl.schedule.actions.winograd import slack_of
+from mlir_rl.schedule.schedule import Plan
 from mlir_rl.schedule.state import State
+from mlir_rl.store import Store
 
 
 class BoundCall(NamedTuple):
@@ -29,25 +35,46 @@ class BoundCall(NamedTuple):
     """Where in `cells` the address of each open buffer goes, before `run`."""
 
 
+class _Code(NamedTuple):
+    objects: list[bytes]
+    aliases: dict[str, str]
+    """The symbol of each function that the kernel calls."""
+    faults: Faults
+    memory: Memory
+
+
+def _compiled(state: State, target: Target, store: Store | None) -> _Code:
+    groups = groups_of(state)
+    kernel = kernel_object(state, groups, target)
+    with reused_context():
+        functions = {name: write_function(groups[tag], strides, target) for name, tag, strides in kernel.calls}
+    apart = {name: functions[name] for name, tag, _ in kernel.calls if not groups[tag].can_fault}
+    objects = function_objects(list(dict.fromkeys(apart.values())), target.machine.isa, store)
+    if types := half_types(state.program.kernel_code):
+        objects.append(builtins_object(types, target.machine.isa))
+    aliases = {name: each.symbol for name, each in apart.items()}
+    return _Code([kernel.data, *objects], aliases, kernel.faults, Memory.of(kernel.slots, functions.values()))
+
+
 class Executable:
-    def __init__(self, state: State, target: Target) -> None:
-        origin = self._origin = state.program.origin
-        self.parallel = target.threads > 1 and state.parallel
-        groups = groups_of(state)
-        with compiling(origin), reused_context():
-            kernel = kernel_object(state, groups, target)
-            functions = {name: write_function(groups[tag], strides, target) for name, tag, strides in kernel.calls}
-            apart = {name: functions[name] for name, tag, _ in kernel.calls if not groups[tag].can_fault}
-            objects = {each.symbol: function_object(each, target.machine.isa) for each in apart.values()}
-            aliases = {name: each.symbol for name, each in apart.items()}
-            symbols = openmp.entry_points() if self.parallel else {}
-            self._library = Library([kernel.data, *objects.values()], symbols, aliases)
+    def __init__(self, plan: Plan, target: Target, store: Store | None = None) -> None:
+        """With a store, it is for a user who waits: objects are kept on disk, and compiled on every core."""
+        state, program = plan.state, plan.state.program
+        self.parallel, self.slack, self._origin = target.threads > 1 and state.parallel, slack_of(state), program.origin
+        with compiling(program.origin):
+            if store:
+                store = store._replace(scope=f"{store.scope} {description(target.machine.isa)}")
+                key = f"{target} {plan.schedule} {program.kernel_code}"
+                code = pickle.loads(store.get(key, lambda: pickle.dumps(_compiled(state, target, store))))
+            else:
+                code = _compiled(state, target, None)
+            self._library = Library(code.objects, openmp.entry_points() if self.parallel else {}, code.aliases)
             self._function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._library.address(CALLER))
-        self._faults, self._memory = kernel.faults, Memory.of(kernel.slots, functions.values())
+        self._faults, self._memory = code.faults, code.memory
         self.workspace_bytes, self.kept_bytes = sum(self._memory.workspace) + ALIGNMENT, sum(self._memory.kept)
 
     @cached_property
-    def _kept(self) -> Array:
+    def kept(self) -> Array:
         (kept := aligned_empty([self.kept_bytes])).fill(0)
         return kept
 
@@ -58,7 +85,7 @@ class Executable:
         """
         *addresses, workspace = (0 if buffer is None else buffer.ctypes.data for buffer in buffers)
         *slots, fault_word = accumulate(self._memory.workspace, initial=workspace)
-        *kept, _ = accumulate(self._memory.kept, initial=self._kept.ctypes.data)
+        *kept, _ = accumulate(self._memory.kept, initial=self.kept.ctypes.data)
         table = np.array([*addresses, *slots, *kept, fault_word], np.uintp)
         places = [number for number, buffer in enumerate(buffers) if buffer is None]
         run: Callable[[], None] = partial(self._function, ctypes.c_void_p(table.ctypes.data))

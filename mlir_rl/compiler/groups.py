@@ -1,13 +1,15 @@
 """The nests that are compiled into one function, and the tensors that the function takes."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from mlir_rl.ir.expr import Tensor, accesses_in, postorder
+from mlir_rl.ir.operation import Operation
 from mlir_rl.schedule.nest import Nest
 from mlir_rl.schedule.state import State
+from mlir_rl.schedule.storage import Embedding
 from mlir_rl.schedule.tree import LoopTree, loop_trees
 
 
@@ -27,6 +29,8 @@ class Group:
     nests: list[Nest]
     """A scheduled nest, then those computed inside it, producers first."""
     interface: Interface
+    embedded: Mapping[Tensor, Embedding]
+    """Those of its tensors that are stored inside others. The interface has the others."""
 
     @property
     def can_fault(self) -> bool:
@@ -41,27 +45,44 @@ def groups_of(state: State) -> dict[str, Group]:
         while host.site:
             host = state.nests[host.site.host]
         inside[host.tag].append(nest)
-    groups = {}
+    groups, started, everywhere = {}, set[Tensor](), state.storage.embedded
     for tag, operation in state.program.operations.items():
         own = state.nests.get(tag)
         if own and not own.site and not (own.untouched and own.compute is operation.compute):
             nests = [own, *inside[tag]]
-            groups[tag] = Group(trees[tag], nests, _interface(nests, operation.inits))
+            used = (each.tensor for nest in nests for each in (*nest.compute.outputs, *nest.compute.reads))
+            embedded = {tensor: everywhere[tensor] for tensor in used if tensor in everywhere}
+            groups[tag] = Group(trees[tag], nests, _interface(nests, operation, embedded, started), embedded)
+            started.update(embedded[each.tensor].whole for each in own.compute.outputs if each.tensor in embedded)
     return groups
 
 
-def _interface(nests: Sequence[Nest], inits: Sequence[Tensor]) -> Interface:
-    outputs = tuple(output.tensor for output in nests[0].compute.outputs)
-    in_place = tuple(init if _updates_in_place(nests, init, n) else None for n, init in enumerate(inits))
-    made = {output.tensor for nest in nests for output in nest.compute.outputs}
-    read = dict.fromkeys(tensor for nest in nests for tensor in nest.compute.read_tensors)
+def _interface(
+    nests: Sequence[Nest], operation: Operation, embedded: Mapping[Tensor, Embedding], started: set[Tensor]
+) -> Interface:
+    """`started` has the buffers of which earlier groups have written parts."""
+
+    def buffer_of(tensor: Tensor) -> Tensor:
+        return embedded[tensor].whole if tensor in embedded else tensor
+
+    outputs = tuple(dict.fromkeys(buffer_of(output.tensor) for output in nests[0].compute.outputs))
+    inits = {store.tensor: init for store, init in zip(operation.stores, operation.inits, strict=True)}
+    in_place = tuple(
+        each if each in started else inits[each] if each in inits and _updates(nests, inits[each], each) else None
+        for each in outputs
+    )
+    made = {buffer_of(output.tensor) for nest in nests for output in nest.compute.outputs}
+    read = dict.fromkeys(buffer_of(tensor) for nest in nests for tensor in nest.compute.read_tensors)
     inputs = tuple(tensor for tensor in read if tensor not in made and tensor not in in_place)
     return Interface(inputs, outputs, in_place, any(each.once for nest in nests for each in nest.packings))
 
 
-def _updates_in_place(nests: Sequence[Nest], init: Tensor, number: int) -> bool:
-    """Whether `init` is read, and only at an element of output `number` that has not been written yet."""
-    compute, output = nests[0].compute, nests[0].compute.outputs[number]
+def _updates(nests: Sequence[Nest], init: Tensor, result: Tensor) -> bool:
+    """Whether `init` is read, and only at an element of `result` that has not been written yet."""
+    compute = nests[0].compute
+    output, *others = (each for each in compute.outputs if each.tensor == result)
+    if others:
+        return False
     if init == output.tensor:
         return any(init in nest.compute.read_tensors for nest in nests)
     later = accesses_in(postorder((*compute.updates, *compute.results))) if compute.updates else ()

@@ -13,11 +13,13 @@ import numpy as np
 from mlir_rl.compiler.buffers import Array, Recipe, aligned_empty, seeded
 from mlir_rl.compiler.direct_call import Call, as_numpy, as_tensor, direct_call, is_tensor
 from mlir_rl.compiler.executable import BoundCall, Executable
-from mlir_rl.errors import MlirRLError
+from mlir_rl.compiler.workspace import ALIGNMENT
+from mlir_rl.errors import KernelError, MlirRLError
 from mlir_rl.ir.program import Program
 from mlir_rl.ir.signature import Buffer
 from mlir_rl.machine import Target, host
 from mlir_rl.schedule.schedule import Plan, Schedule
+from mlir_rl.store import Store
 
 
 def compile(program: Program, schedule: Schedule | str | None = None, threads: int = 1) -> "Kernel":
@@ -35,12 +37,12 @@ class Kernel:
     come as a tuple, and torch in gives torch out. `out=` takes buffers to fill instead of new ones.
     """
 
-    def __init__(self, plan: Plan, threads: int) -> None:
+    def __init__(self, plan: Plan, threads: int, store: Store | None = None) -> None:
         self.program = plan.state.program
         self.schedule = plan.schedule
         self.threads = threads
         self._direct_calls: dict[tuple[bool, bool], Call] = {}
-        self._call: Call = _Caller(self, Executable(plan.state, Target(host(), threads))).converting
+        self._call: Call = _Caller(self, Executable(plan, Target(host(), threads), store)).converting
 
     # A method that passed the call on would add a sixth to a small kernel's time.
     __call__: Call = property(attrgetter("_call"))  # type: ignore[assignment]
@@ -59,6 +61,19 @@ class _Caller:
         self._idle: list[BoundCall] = []
         """A call takes one for as long as it runs, so that neither threads nor signal handlers share a workspace."""
         self._warned = False
+        if executable.kept_bytes and "scf.while" not in kernel.program.kernel_code:  # on zeros, that might never end
+            self._pack_weights()
+
+    def _pack_weights(self) -> None:
+        """A first call does that, so one is made now, on zeros and in a workspace of its own."""
+        signature = self._signature
+        arguments, results = (
+            [np.zeros(b.shape, b.dtype) for b in each] for each in (signature.arguments, signature.results)
+        )
+        with suppress(KernelError):
+            self._executable.bind(
+                [*arguments, *self._weights, *results, aligned_empty([self._executable.workspace_bytes])]
+            ).run()
 
     def converting(self, *arguments: Any, out: Any = None) -> Any:
         signature = self._signature
@@ -143,11 +158,13 @@ class _Caller:
 
 
 def _weights_of(program: Program) -> list[Array]:
-    """Aligned copies of those that travel with the program, and seeded values for the rest."""
+    """Those that travel with the program, copied unless they are aligned, and seeded values for the rest."""
     signature, values, arrays = program.signature, program.load_weights(), []
     for seed, buffer in enumerate(signature.weights, len(signature.arguments)):
         if buffer.name is None:
             arrays.append(seeded(buffer, seed, Recipe(signed=True, like_weights=True)))
+        elif (value := values[buffer.name]).flags.c_contiguous and value.ctypes.data % ALIGNMENT == 0:
+            arrays.append(value)
         else:
             arrays.append(aligned_empty(buffer.shape, buffer.dtype))
             arrays[-1][...] = values[buffer.name]

@@ -67,6 +67,14 @@ def _check_status(name: str, *arguments: Any, last: Sequence[Any] = ()) -> None:
         raise LLVMError((message.value or b"").decode())
 
 
+@cache
+def description(cpu: str) -> tuple[bytes, bytes]:
+    """LLVM's name for the CPU, and the features that it has besides those which the name implies."""
+    if cpu != "native":
+        return cpu.encode(), b""
+    return _call("GetHostCPUName", result=c_char_p), _call("GetHostCPUFeatures", result=c_char_p)
+
+
 class _TargetMachines(threading.local):
     """Each takes milliseconds to set up, and serves one thread."""
 
@@ -77,9 +85,8 @@ class _TargetMachines(threading.local):
         if cpu not in self._made:
             triple, target = _call("GetDefaultTargetTriple"), c_void_p()
             _check_status("GetTargetFromTriple", triple, byref(target))
-            named = (_call("GetHostCPUName"), _call("GetHostCPUFeatures")) if cpu == "native" else (cpu.encode(), b"")
             options = (_AGGRESSIVE, _POSITION_INDEPENDENT, _SMALL_CODE_MODEL)
-            self._made[cpu] = _call("CreateTargetMachine", target, triple, *named, *options)
+            self._made[cpu] = _call("CreateTargetMachine", target, triple, *description(cpu), *options)
         return self._made[cpu]
 
 

@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from operator import mul
 from typing import NamedTuple
 
 from mlir_rl.compiler.cells import Cell, RegisterTile, cell_offset, origin_offset, power_of_two_above
 from mlir_rl.compiler.emitter import Emitter, Integer, Value, type_text
 from mlir_rl.ir.expr import Access, element_bytes
-from mlir_rl.ir.index import Index, weighted_sum
+from mlir_rl.ir.index import Index, is_aligned, weighted_sum
 
 # For each element type that memory holds as another: that type, and the ops to it and back.
 _STORED_AS = {
@@ -17,10 +18,9 @@ _STORED_AS = {
 }
 _LARGEST_SHUFFLED_STRIDE = 4
 _FEWEST_TRANSPOSED = 3
-_CACHE_LINE = 64
+CACHE_LINE = 64
 _I32_LIMIT = 1 << 31
 _NO_DIGITS = Index()
-_READ_INTO_L1 = "<{rw = 0 : i32, hint = 3 : i32, cache = 1 : i32}>"
 
 
 def stored_type(element: str) -> str:
@@ -34,13 +34,23 @@ def advance(emit: Emitter, pointer: str, count: Integer, element: str) -> str:
     return emit.op(f"llvm.getelementptr {pointer}[{offset}] : (!llvm.ptr, i64) -> !llvm.ptr, {stored_type(element)}")
 
 
+def prefetch(emit: Emitter, pointer: str, level: int) -> None:
+    """Into that level of cache."""
+    hints = f"rw = 0 : i32, hint = {4 - level} : i32, cache = 1 : i32"
+    emit.statement(f'"llvm.intr.prefetch"({pointer}) <{{{hints}}}> : (!llvm.ptr) -> ()')
+
+
 class StridedPointer(NamedTuple):
     pointer: str
     strides: tuple[int, ...]
     """In elements, for each dimension of the tensor."""
+    offset: int = 0
 
     def position(self, access: Access) -> Index:
-        return weighted_sum(zip(access.indices, self.strides, strict=True))
+        return weighted_sum([*zip(access.indices, self.strides, strict=True), (Index((), self.offset), 1)])
+
+    def at(self, corner: Sequence[int]) -> "StridedPointer":
+        return self._replace(offset=self.offset + sum(map(mul, corner, self.strides)))
 
 
 @dataclass(frozen=True)
@@ -76,8 +86,8 @@ class View:
     def prefetch(self, cells: Sequence[Cell]) -> None:
         """Once for each cache line in which a cell starts. An address outside the buffer does no harm."""
         size = element_bytes(self.element)
-        for cell in {cell_offset(self.strides, cell) * size // _CACHE_LINE: cell for cell in cells}.values():
-            self.emit.statement(f'"llvm.intr.prefetch"({self._address(cell)}) {_READ_INTO_L1} : (!llvm.ptr) -> ()')
+        for cell in {cell_offset(self.strides, cell) * size // CACHE_LINE: cell for cell in cells}.values():
+            prefetch(self.emit, self._address(cell), level=1)
 
     def store(self, values: Mapping[Cell, Value]) -> None:
         emit = self.emit
@@ -110,7 +120,10 @@ class View:
         loop = self.tile.vector_loop
         if not cell.width or loop is None:
             return 0
-        return None if loop in self.digits.loops else self.strides.get(loop, 0)
+        if loop not in self.digits.loops:
+            return self.strides.get(loop, 0)
+        block = 0 if loop in self.strides or not self.tile.step else self.digits.block_along(loop)
+        return 1 if is_aligned(block, self.tile.step, self.tile.lanes) else None
 
     def _contiguous_loop(self) -> int | None:
         """Another loop of the tile that runs along memory, so that a transpose can stand in for gathers."""

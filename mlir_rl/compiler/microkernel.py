@@ -1,12 +1,13 @@
 """The innermost code of a nest: one register tile, with its reduction loops."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from mlir_rl.compiler.body import Body, combine, fold
 from mlir_rl.compiler.cells import Cell, RegisterTile, power_of_two_above
 from mlir_rl.compiler.emitter import Emitter, Value
 from mlir_rl.compiler.memory import View
+from mlir_rl.compiler.packing import PackedLayout
 from mlir_rl.compiler.place import LoopWriter, Place
 from mlir_rl.ir.compute import Compute, neutral
 from mlir_rl.ir.expr import Access, Expr
@@ -25,6 +26,7 @@ class MicrokernelWriter:
     loops: LoopWriter
     lanes: int
     view: Viewer
+    layouts: Mapping[Access, PackedLayout]
 
     def write(self, reductions: Sequence[For], place: Place) -> None:
         """`reductions` are the innermost levels. Any other reduction level passes partial results through memory."""
@@ -61,10 +63,14 @@ class MicrokernelWriter:
             )
 
     def _tile(self, place: Place) -> RegisterTile:
-        return RegisterTile(place.starts, place.sizes, self.kernel.vector_loop, self.lanes)
+        sizes, loop, _ = self.kernel
+        return RegisterTile(place.starts, place.sizes, loop, self.lanes, 0 if loop is None else sizes[loop])
 
     def _prefetch(self, place: Place) -> None:
-        for access, along, distance in self.prefetches:
+        for access, along, distance, reuses in self.prefetches:
+            if reuses:
+                self.layouts[access].prefetch_next_panel(place.packed[access], place, reuses)
+                continue
             later = place.ahead(self.emit, along, distance)
             view = self.view(access, later, self._tile(later))
             assert isinstance(view, View)
@@ -92,11 +98,16 @@ class MicrokernelWriter:
         return []
 
     def _reduce(self, levels: Sequence[For], place: Place, cells: list[Cell], starts: list[Value]) -> list[Value]:
+        # The operands along the tile's shorter side stay in registers, and those along the longer pass through one.
+        order, loop = list(enumerate(cells)), self.kernel.vector_loop
+        if loop is not None and len({cell.offsets[loop] for cell in cells}) ** 2 > len(cells):
+            order.sort(key=lambda pair: pair[1].offsets[loop])
+
         def update(place: Place, carried: list[Value]) -> list[Value]:
             self._prefetch(place)
             body, accumulators = self._body(place), _split(carried, len(cells))
             for step in self._tile(place).cells([level.loop for level in levels]):
-                for number, cell in enumerate(cells):
+                for number, cell in order:
                     moved = cell._replace(offsets=tuple(map(sum, zip(cell.offsets, step.offsets, strict=True))))
                     accumulators[number] = body.evaluate(self.compute.updates, moved, accumulators[number])
             return [value for each in accumulators for value in each]

@@ -13,13 +13,12 @@ from mlir_rl.compiler.groups import Group
 from mlir_rl.compiler.memory import StridedPointer, View, advance
 from mlir_rl.compiler.microkernel import MicrokernelWriter
 from mlir_rl.compiler.packing import PackedLayout
-from mlir_rl.compiler.place import LoopWriter, Place
+from mlir_rl.compiler.place import Buffers, LoopWriter, Place
 from mlir_rl.compiler.widening import retyped, widen_group
 from mlir_rl.compiler.workspace import ALIGNMENT, aligned
 from mlir_rl.ir.expr import Access, Tensor, element_bytes, row_major_strides
 from mlir_rl.machine import Target
-from mlir_rl.schedule.nest import Nest
-from mlir_rl.schedule.tree import Copy, For, LoopTree, Node, Prefetch, Producer
+from mlir_rl.schedule.tree import Copy, For, LoopTree, Node, Prefetch, Producer, border_tree
 
 _SCRATCH, _KEPT = "%scratch", "%kept"
 _POINTER = "!llvm.ptr {llvm.noalias}"
@@ -64,19 +63,26 @@ def write_function(group: Group, strides: Strides, target: Target) -> Function:
     }
     pairs = zip(group.interface.in_place, group.interface.outputs, strict=True)
     buffers |= {read: buffers[output] for read, output in pairs if read}
-    writer, extents = _GroupWriter(group.nests, target), group.tree.compute.extents
-    _TreeWriter(writer, group.tree).write_all(Place((0,) * len(extents), extents, (1,) * len(extents), buffers))
+    writer, extents = _GroupWriter(group, target), group.tree.compute.extents
+    _TreeWriter(writer, group.tree).write_all(Place.around(extents, writer.with_parts(buffers)))
     vectorized = all(nest.vector_loop is not None for nest in group.nests)
     body = writer.emit.text()
     return Function(parameters_of(group, strides), body, vectorized, writer.scratch_bytes, writer.kept_bytes)
 
 
 class _GroupWriter:
-    def __init__(self, group: Sequence[Nest], target: Target) -> None:
-        self.emit = Emitter()
-        self.target = target
-        self.computes, self.chunks = widen_group(group)
+    def __init__(self, group: Group, target: Target) -> None:
+        self.emit, self.target, self.embedded = Emitter(), target, group.embedded
+        self.computes, self.chunks = widen_group(group.nests)
         self.scratch_bytes = self.kept_bytes = 0
+
+    def with_parts(self, buffers: Buffers) -> Buffers:
+        """With the tensors that are stored inside those."""
+        wholes = {tensor: buffers.get(each.whole) for tensor, each in self.embedded.items()}
+        parts = {
+            t: whole.at(self.embedded[t].offsets) for t, whole in wholes.items() if isinstance(whole, StridedPointer)
+        }
+        return {**buffers, **parts}
 
     def allocate(self, size: int, place: Place) -> str:
         """Scratch memory; inside parallel loops, each thread has its own."""
@@ -93,15 +99,21 @@ class _GroupWriter:
 class _TreeWriter:
     def __init__(self, group: _GroupWriter, tree: LoopTree) -> None:
         self.group, self.emit, self.tree = group, group.emit, tree
-        self.compute = group.computes[tree.tag]
+        self.compute = group.computes.get(tree.tag, tree.compute)
         """What the tree computes, with wide sums. The tree's own computation decides its loops."""
         self.partials = self.compute.outputs
         """Where unfinished accumulators wait while loops outside the microkernel go on."""
         self.lanes = max(2, group.target.machine.vector_bytes // tree.compute.widest_bytes)
         self.loops = LoopWriter(self.emit, tree.compute.extents, keep_as_written=tree.kernel.vector_loop is not None)
         self.layouts: dict[Access, PackedLayout] = {}
+        self.constants: dict[Tensor, LoopTree] = {}
+        """Producers that wait for the copy which alone reads them."""
 
     def write_all(self, place: Place) -> None:
+        for tensor in dict.fromkeys(output.tensor for output in self.compute.outputs):
+            if embedding := self.group.embedded.get(tensor):
+                for tree in (border_tree(embedding.whole, each, self.lanes) for each in embedding.borders):
+                    _TreeWriter(self.group, tree).write_all(Place.around(tree.tile, place.buffers))
         if self.tree.compute.can_spill and any(each.reduction and not each.accumulating for each in self.tree.loops):
             self.partials = tuple(
                 Access(Tensor(f"{output.tensor.name}.sums", output.tensor.shape, carried.type), output.indices)
@@ -120,7 +132,11 @@ class _TreeWriter:
         bound: dict[int | None, int] = (
             {each.loop: tree.tile[each.loop] for each in tree.site.binding} if tree.site else {}
         )
-        for access in accesses:
+        for access in {each.tensor: each for each in accesses}.values():
+            if embedding := self.group.embedded.get(access.tensor):
+                whole = embedding.whole
+                buffers[whole] = StridedPointer(self.group.allocate(whole.bytes, place), row_major_strides(whole.shape))
+                continue
             dims = zip(access.indices, access.tensor.shape, strict=True)
             shape = [bound.get(index.loop, size) for index, size in dims]
             pointer = self.group.allocate(math.prod(shape) * element_bytes(access.type), place)
@@ -129,16 +145,19 @@ class _TreeWriter:
             buffers[access.tensor] = buffer._replace(
                 pointer=advance(self.emit, pointer, self.emit.scale(first, -1), access.type)
             )
-        return replace(place, buffers=buffers)
+        return replace(place, buffers=self.group.with_parts(buffers))
 
     def write(self, nodes: Sequence[Node], place: Place) -> list[Value]:
         match nodes[0]:
+            case Producer(tree) if tree.once:
+                self.constants[tree.compute.outputs[0].tensor] = tree
+                return self.write(nodes[1:], place)
             case Producer(tree):
                 return self.write(nodes[1:], self._write_producer(tree, place))
             case Copy() as copy:
                 access = retyped(copy.access, self.group.chunks)
                 layout = PackedLayout(self.emit, access, self.tree.loops_after(copy), self.tree.kernel, self.lanes)
-                self.layouts[access], pointer = layout, self._write_copy(layout, copy.once, place)
+                self.layouts[access], pointer = layout, self._write_copy(layout, copy, place)
                 return self.write(nodes[1:], replace(place, packed={**place.packed, access: pointer}))
             case For(parallel=True):
                 levels = [node for node in nodes if isinstance(node, For) and node.parallel]
@@ -156,20 +175,29 @@ class _TreeWriter:
             if isinstance(node, Prefetch)
         ]
         writer = MicrokernelWriter(
-            self.emit, self.tree.kernel, prefetches, self.compute, self.partials, self.loops, self.lanes, self._view
+            self.emit,
+            self.tree.kernel,
+            prefetches,
+            self.compute,
+            self.partials,
+            self.loops,
+            self.lanes,
+            self._view,
+            self.layouts,
         )
         writer.write([node for node in nodes if isinstance(node, For)], place)
 
-    def _write_copy(self, layout: PackedLayout, once: bool, place: Place) -> str:
+    def _write_copy(self, layout: PackedLayout, copy: Copy, place: Place) -> str:
         emit = self.emit
-        if not once:
+        if not copy.once:
             pointer = self.group.allocate(layout.bytes, place)
             layout.write_copy(pointer, place, self.loops)
             return pointer
         flag, pointer = self.group.keep(ALIGNMENT), self.group.keep(layout.bytes)
 
         def fill() -> list[Value]:
-            layout.write_copy(pointer, place, self.loops)
+            producer = self.constants.get(copy.access.tensor)
+            layout.write_copy(pointer, self._write_producer(producer, place) if producer else place, self.loops)
             emit.statement(f"llvm.store {emit.integer(1)}, {flag} atomic release {{alignment = 8}} : i64, !llvm.ptr")
             return []
 

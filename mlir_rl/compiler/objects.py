@@ -3,10 +3,11 @@
 Each is kept, so the next schedule of a program compiles only the functions that it changes.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 from mlir import ir
@@ -16,12 +17,13 @@ from mlir_rl.compiler.faults import Faults
 from mlir_rl.compiler.groups import Group
 from mlir_rl.compiler.llvm import Source, compile_object
 from mlir_rl.compiler.nests import Function
-from mlir_rl.compiler.pipeline import Call, apply_schedule, lower, lower_function
+from mlir_rl.compiler.pipeline import Call, apply_schedule, lower, lower_builtins, lower_function
 from mlir_rl.errors import CompileError
 from mlir_rl.ir.bindings import body_of, describe, fresh_context, reused_context
 from mlir_rl.ir.convention import KERNEL
-from mlir_rl.machine import Target
+from mlir_rl.machine import Target, core_count
 from mlir_rl.schedule.state import State
+from mlir_rl.store import Store
 
 CALLER = "mlir_rl_call"
 """It takes an array of the kernel's arguments."""
@@ -62,7 +64,8 @@ def compiling(origin: str) -> Iterator[None]:
 def kernel_object(state: State, groups: Mapping[str, Group], target: Target) -> KernelObject:
     # A function that can fault is compiled with the kernel.
     interfaces = tuple((tag, each.interface, each.can_fault and each.tree) for tag, each in groups.items())
-    return _kernel_object(_Kernel(state.program.kernel_code, interfaces, target, target.machine.isa, [(state, groups)]))
+    code, cpu = state.program.kernel_code, target.machine.isa
+    return _kernel_object(_Kernel(code, interfaces, target, cpu, [(state, groups)]))
 
 
 @lru_cache(maxsize=64)
@@ -74,12 +77,29 @@ def _kernel_object(kernel: _Kernel) -> KernelObject:
     return KernelObject(compile_object([source], kernel.cpu), faults, scheduled.calls, scheduled.slots)
 
 
+@cache
+def builtins_object(types: tuple[str, ...], cpu: str) -> bytes:
+    """Apart from the kernel, which is linked only after the functions that may call these."""
+    with fresh_context():
+        return compile_object([Source(llvm_ir(lower_builtins(types)), ALL_PASSES, [])], cpu)
+
+
+def function_objects(functions: Sequence[Function], cpu: str, store: Store | None) -> list[bytes]:
+    """Each defines its function's `symbol`."""
+    if store is None or len(functions) < 2:
+        return [_function_object(each, cpu, store) for each in functions]
+    with ThreadPoolExecutor(core_count()) as threads:  # LLVM, which takes most of the time, releases the GIL
+        return list(threads.map(lambda each: _function_object(each, cpu, store), functions))
+
+
 @lru_cache(maxsize=512)
-def function_object(function: Function, cpu: str) -> bytes:
-    """It defines `function.symbol`."""
-    with reused_context():
-        source = function_source(function, function.symbol)
-    return compile_object([source], cpu)
+def _function_object(function: Function, cpu: str, store: Store | None) -> bytes:
+    def make() -> bytes:
+        with reused_context():
+            source = function_source(function, function.symbol)
+        return compile_object([source], cpu)
+
+    return store.get(f"{function.symbol} {function.vectorized}", make) if store else make()
 
 
 def function_source(function: Function, name: str) -> Source:

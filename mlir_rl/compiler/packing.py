@@ -1,14 +1,15 @@
 """The layout of a packed input, and the copy that fills it."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
 
 from mlir_rl.compiler.cells import RegisterTile, power_of_two_above
 from mlir_rl.compiler.emitter import Emitter, Integer, Value
-from mlir_rl.compiler.memory import StridedPointer, View, advance
+from mlir_rl.compiler.memory import CACHE_LINE, StridedPointer, View, advance, prefetch
 from mlir_rl.compiler.place import LoopWriter, Place
-from mlir_rl.ir.expr import Access, element_bytes
+from mlir_rl.ir.expr import Access, element_bytes, row_major_strides
 from mlir_rl.schedule.tree import For, Microkernel
 
 _MOST_VECTORS_TRANSPOSED = 8
@@ -28,6 +29,7 @@ class PackedLayout:
                 self._register_strides[loop] = size
                 unit = min(lanes, power_of_two_above(count)) if loop == kernel.vector_loop else 1
                 size *= -(-count // unit) * unit
+        self._tile_elements = size
         self._level_strides: dict[For, int] = {}
         for level in reversed(self._levels):
             self._level_strides[level] = size
@@ -36,17 +38,35 @@ class PackedLayout:
 
     def view(self, pointer: str, place: Place, tile: RegisterTile) -> View:
         emit, element = self._emit, self._access.type
-        offset: Integer = 0
-        for level, stride in self._level_strides.items():
-            distance = place.distances[level.loop, level.band]
-            whole, rest = divmod(stride, level.step)
-            moved = emit.scale(emit.divide(distance, level.step), stride) if rest else emit.scale(distance, whole)
-            offset = emit.add(offset, moved)
+        offset = self._offset(place, self._level_strides)
         # The copy may take several steps at once of a loop that the register tile does not span.
         strides = {level.loop: stride for level, stride in self._level_strides.items() if level.band is None}
         strides |= self._register_strides
         padded = tile.vector_loop == self._kernel.vector_loop
         return View(emit, tile, element, advance(emit, pointer, offset, element), strides, padded=padded)
+
+    def prefetch_next_panel(self, pointer: str, place: Place, reuses: Sequence[For]) -> None:
+        """The panels lie in the order of their use. Spread over all passes, the fetch hides behind arithmetic."""
+        inner = {level: stride for level, stride in self._level_strides.items() if level.accumulating}
+        outer = {level: stride for level, stride in self._level_strides.items() if not level.accumulating}
+        trips, size = [level.trips for level in reuses], element_bytes(self._access.type)
+        step = -(-self._tile_elements // math.prod(trips))
+        shares = {level: stride // self._tile_elements * step for level, stride in inner.items()}
+        steps = math.prod(level.trips for level in inner)
+        shares |= {level: count * steps * step for level, count in zip(reuses, row_major_strides(trips), strict=True)}
+        first = self._emit.add(self._offset(place, outer | shares), steps * self._tile_elements)
+        for line in range(0, step, CACHE_LINE // size):
+            prefetch(self._emit, advance(self._emit, pointer, self._emit.add(first, line), self._access.type), level=2)
+
+    def _offset(self, place: Place, strides: Mapping[For, int]) -> Integer:
+        emit = self._emit
+        offset: Integer = 0
+        for level, stride in strides.items():
+            distance = place.distances[level.loop, level.band]
+            whole, rest = divmod(stride, level.step)
+            moved = emit.scale(emit.divide(distance, level.step), stride) if rest else emit.scale(distance, whole)
+            offset = emit.add(offset, moved)
+        return offset
 
     def write_copy(self, pointer: str, place: Place, loops: LoopWriter) -> None:
         """Read the input in the order of its memory, a register tile at a time."""

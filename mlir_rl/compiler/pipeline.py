@@ -10,7 +10,7 @@ from mlir import ir
 
 from mlir_rl.compiler.atomics import make_atomics_plain
 from mlir_rl.compiler.bufferize import bufferize
-from mlir_rl.compiler.builtins import add_builtins
+from mlir_rl.compiler.builtins import add_builtins, half_types
 from mlir_rl.compiler.expansion import expand_arithmetic
 from mlir_rl.compiler.faults import WORD_TYPE, Faults
 from mlir_rl.compiler.groups import Group, groups_of
@@ -37,7 +37,7 @@ from mlir_rl.ir.convention import KERNEL
 from mlir_rl.machine import Target
 from mlir_rl.schedule.state import State
 
-PIPELINE_VERSION = 4
+PIPELINE_VERSION = 5
 """Part of the cache key. Raise it when a change gives the same schedule another speed, or another verdict."""
 
 ENTRY = "mlir_rl_kernel"
@@ -119,7 +119,6 @@ def apply_schedule(state: State, groups: Mapping[str, Group], target: Target) ->
     kernel.attributes["no_inline"] = ir.UnitAttr.get()  # its arguments then stay `noalias`
     scheduled = Scheduled(module, kernel, calls, _append(module, guarded), slots)
     _append(module, declarations)
-    add_builtins(module, state.program.kernel_code)
     return scheduled
 
 
@@ -127,6 +126,7 @@ def with_entry(state: State, target: Target) -> tuple[Scheduled, dict[str, Funct
     """With the function that C calls. Also gives the functions that the module only declares, by name."""
     groups = groups_of(state)
     scheduled = apply_schedule(state, groups, target)
+    add_builtins(scheduled.module, half_types(state.program.kernel_code))
     functions = {call: write_function(groups[tag], strides, target) for call, tag, strides in scheduled.calls}
     memory = Memory.of(scheduled.slots, functions.values())
     arguments, sizes = list(body_of(scheduled.kernel).arguments), memory.workspace + memory.kept
@@ -160,6 +160,12 @@ def lower_function(function: Function, name: str) -> ir.Module:
     module = ir.Module.parse(function.text(name))
     passes = _TO_LLVM if "math." in function.body else "convert-scf-to-cf,convert-to-llvm"
     run_passes(module, passes, verify=False)  # parsing has verified it, and LLVM reads the result
+    return module
+
+
+def lower_builtins(types: Collection[str]) -> ir.Module:
+    add_builtins(module := ir.Module.create(), types)
+    run_passes(module, _TO_LLVM)
     return module
 
 

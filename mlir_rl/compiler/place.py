@@ -10,6 +10,8 @@ from mlir_rl.compiler.memory import StridedPointer
 from mlir_rl.ir.expr import Access, Tensor
 from mlir_rl.schedule.tree import For
 
+Buffers = Mapping[Tensor, StridedPointer | Value]
+
 
 @dataclass(frozen=True)
 class Place:
@@ -18,12 +20,17 @@ class Place:
     """With `starts`, the part of each loop that is left to run here."""
     sizes: tuple[int, ...]
     """The static length of each loop that has been cut down to its register tile."""
-    buffers: Mapping[Tensor, StridedPointer | Value]
+    buffers: Buffers
     distances: Mapping[tuple[int, int | None], Integer] = field(default_factory=dict)
     """How far each enclosing level has come, by its loop and band."""
     packed: Mapping[Access, str] = field(default_factory=dict)
     """A pointer to the copy of each input that has been packed."""
     thread: Integer | None = None
+
+    @classmethod
+    def around(cls, extents: tuple[int, ...], buffers: Buffers) -> Place:
+        """Outside all of a nest's loops."""
+        return cls((0,) * len(extents), extents, (1,) * len(extents), buffers)
 
     def inside(self, emit: Emitter, level: For, start: Integer, end: Integer, size: int = 1) -> Place:
         loop = level.loop

@@ -9,10 +9,11 @@ from collections.abc import Callable, Mapping
 from mlir import ir
 
 from mlir_rl.compiler.groups import Group
-from mlir_rl.ir.bindings import TAG, create, linalg_ops, segments, shape_and_element, tagged_ops, users
+from mlir_rl.ir.bindings import TAG, create, is_linalg, segments, shape_and_element, tagged_ops, users, walk
 from mlir_rl.ir.expr import Tensor
 from mlir_rl.ir.generic import outer_values
 from mlir_rl.ir.program import Program
+from mlir_rl.ir.views import VIEWS
 
 
 def insert_placeholders(function: ir.Operation, program: Program, groups: Mapping[str, Group]) -> None:
@@ -21,24 +22,36 @@ def insert_placeholders(function: ir.Operation, program: Program, groups: Mappin
     values: dict[Tensor, ir.Value] = {}
     for tag, op in ops.items() if groups else ():
         values.update(zip(operations[tag].operands, outer_values(op), strict=True))
+    for result, view in program.views.items() if groups else ():
+        values.update(zip(view.sources, values[result].owner.operands, strict=True))
     for tag, group in groups.items():
-        op, (inputs, outputs, in_place, _) = ops[tag], group.interface
-        is_fresh = len(op.results) and op.parent.operation == function
+        op, operation, (inputs, outputs, in_place, _) = ops[tag], operations[tag], group.interface
+        results = {store.tensor: result for store, result in zip(operation.stores, op.results, strict=False)}
         with ir.InsertionPoint(op):
-            destinations = [
-                create("tensor.empty", result=values[init].type) if is_fresh and not read else values[init]
-                for init, read in zip(operations[tag].inits, in_place, strict=True)
-            ]
+            if results and op.parent.operation == function:
+                destinations = [
+                    values[read] if read else _empty(each) for each, read in zip(outputs, in_place, strict=True)
+                ]
+            else:
+                destinations = [values[init] for init in operation.inits]
             is_read = [True] * len(inputs) + [read is not None for read in in_place]
             placeholder = _placeholder([values[tensor] for tensor in inputs], destinations, is_read)
         placeholder.attributes[TAG] = ir.StringAttr.get(tag)
-        for tensor, old, new in zip(outputs, op.results, placeholder.results, strict=False):
-            old.replace_all_uses_with(new)
+        for tensor, new in zip(outputs, placeholder.results, strict=False):
+            if tensor in results:
+                results[tensor].replace_all_uses_with(new)
             values[tensor] = new
-        op.erase()
-    for op in reversed(linalg_ops(function)):
+        del op.attributes[TAG]
+        if not results:
+            op.erase()
+    # What gave a result in its old layout is unused only once all of its readers have gone.
+    for op in reversed([op for op in walk(function) if is_linalg(op) or op.name in VIEWS]):
         if len(op.results) and not any(users(result) for result in op.results):
             op.erase()
+
+
+def _empty(tensor: Tensor) -> ir.Value:
+    return create("tensor.empty", result=ir.Type.parse(f"tensor<{tensor.type_text}>"))
 
 
 def _placeholder(inputs: list[ir.Value], outputs: list[ir.Value], is_read: list[bool]) -> ir.Operation:

@@ -26,11 +26,16 @@ COLUMNS = 10 + 25 + _ACCESSES * _ACCESS_COLUMNS + 8 + _ACCESSES * _STREAM_COLUMN
 def rows_of(state: State, target: Target) -> NDArray[np.float32]:
     """`TERMS` and then `COLUMNS`, for each op."""
     size = state.program.signature.bytes
-    rows = [
-        [cost.core + 1, cost.memory + 1, cost.share, cost.fixed, *_describe(cost, size, target.machine)]
-        for cost in tree_costs(state, target)
-    ]
+    rows = [_row(cost, size, target.machine) for cost in tree_costs(state, target)]
     return np.array(rows, np.float32).reshape(-1, TERMS + COLUMNS)
+
+
+def _row(cost: TreeCost, program_bytes: int, machine: Machine) -> list[float]:
+    """The columns describe three accesses, and Winograd's transforms have dozens, so their estimate stands as it is."""
+    outputs = cost.tree.compute.outputs
+    if len(outputs) > 1 and outputs[0].tensor == outputs[1].tensor:
+        return [1, 1, 0, math.hypot(cost.core, cost.memory) * cost.share + cost.fixed, *[0] * COLUMNS]
+    return [cost.core + 1, cost.memory + 1, cost.share, cost.fixed, *_describe(cost, program_bytes, machine)]
 
 
 def _describe(cost: TreeCost, program_bytes: int, machine: Machine) -> list[float]:
@@ -40,7 +45,7 @@ def _describe(cost: TreeCost, program_bytes: int, machine: Machine) -> list[floa
         _log(cost.memory / iterations),
         _log(cost.core / (cost.memory + 1)),
         _log(cost.share),
-        cost.fixed > 0,
+        cost.forks,
         tree.confined,
         min(len(tree.fused), 3) / 3,
         machine.vector_bytes / 64,
@@ -97,7 +102,7 @@ def _of_tree(tree: LoopTree, flows: tuple[Flow, ...], machine: Machine) -> list[
         inner is not None and inner.loop == lane_loop,
     ]
     # The first output, then an input that is loaded as vectors, then one that is broadcast.
-    inputs = [flow for flow in flows if flow.access in compute.inputs]
+    inputs = [flow for flow in flows if flow.access in compute.input_set]
     inputs.sort(key=lambda flow: (lane_loop not in flow.access.loops, -flow.moved.touched))
     outer = next((level for level in reversed(levels) if not level.reduction), None)
     described = [flows[0], *inputs[:1], *inputs[1:][-1:]]

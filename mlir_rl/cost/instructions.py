@@ -6,6 +6,7 @@ from functools import lru_cache
 from mlir_rl.cost.traffic import CACHE_LINE, footprint
 from mlir_rl.ir.compute import Compute
 from mlir_rl.ir.expr import Access, Apply, Carried, Expr, Position, postorder
+from mlir_rl.ir.index import is_aligned
 from mlir_rl.machine import Machine
 from mlir_rl.schedule.tree import Copy, LoopTree, Microkernel, Prefetch
 
@@ -113,6 +114,8 @@ class _Tile:
         if loop is None or loop not in access.loops:
             return aligned
         strides, lanes = access.strides, min(self.lanes, kernel.sizes[loop])
+        if loop in access.digit_loops and is_aligned(access.flat.block_along(loop), kernel.sizes[loop], self.lanes):
+            return aligned
         stride = 0 if loop in access.digit_loops else strides[loop]
         if stride == 1:
             starts = [kernel.sizes[loop], *(each for other, each in strides.items() if other != loop)]

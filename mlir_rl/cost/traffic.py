@@ -61,7 +61,7 @@ def traffic(tree: LoopTree, accesses: list[Access], caches: tuple[int, int, int]
     """Going outwards, what one iteration of a loop touched is reused by the next as far as it fits a cache."""
     tile = list(tree.kernel.sizes)
     packed = [access in tree.copies for access in accesses]
-    is_input = [access in tree.compute.inputs for access in accesses]
+    is_input = [access in tree.compute.input_set for access in accesses]
 
     def covered(number: int) -> Footprint:
         access = accesses[number]

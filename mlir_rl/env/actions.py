@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from mlir_rl.env.versions import VERSIONS
 from mlir_rl.errors import MlirRLError
 from mlir_rl.registry import DEFAULT_ID, presets
-from mlir_rl.schedule.actions import ACTIONS
+from mlir_rl.schedule.actions import ACTIONS, CUSTOM
 from mlir_rl.schedule.transformation import WHOLE, Choice, Menu
 
 Order = Sequence[str | Sequence[str]]
@@ -46,9 +46,10 @@ def make_menu(
     if feature_version not in tuple(VERSIONS):
         raise MlirRLError(f"feature_version must be {' or '.join(map(str, VERSIONS))}, not {feature_version!r}")
     names = dict.fromkeys([*_listed(actions), "stop"])
+    known = ACTIONS | CUSTOM if feature_version == 1 else ACTIONS | CUSTOM | ACTIONS
     for name in names:
-        if name not in ACTIONS:
-            raise MlirRLError(f"actions: there is no {name!r}; the choices are {', '.join(ACTIONS)}")
+        if name not in known:
+            raise MlirRLError(f"actions: there is no {name!r}; the choices are {', '.join(known)}")
     counts = {"sizes": sizes, "max_loops": [max_loops], "max_operands": [max_operands], "threads": [threads]}
     for name, values in counts.items():
         for value in values:
@@ -57,7 +58,7 @@ def make_menu(
     stages = None if order is None else tuple(frozenset(map(str, _listed(stage))) for stage in _listed(order))
     for name in frozenset().union(*stages or ()) - names.keys():
         raise MlirRLError(f"order: {name!r} is not among the actions, which are {', '.join(names)}")
-    offered = tuple(ACTIONS[name] for name in names)
+    offered = tuple(known[name] for name in names)
     draft = VERSIONS[feature_version].draft
     return Menu(offered, tuple(sorted({1, *sizes})), max_loops, max_operands, feature_version, draft, threads, stages)
 

@@ -82,6 +82,8 @@ class OperandFacts(NamedTuple):
     producer_shared: float
     producer_work: float
     producer_transposes: float
+    reshaped: float
+    joined: float
 
 
 class OperandSchedule(NamedTuple):

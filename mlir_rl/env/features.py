@@ -14,6 +14,7 @@ from mlir_rl.env.columns import Floats, against, log_scale
 from mlir_rl.ir.compute import Compute
 from mlir_rl.ir.expr import Access
 from mlir_rl.ir.operation import ARITHMETIC, FAMILIES, Operation
+from mlir_rl.ir.views import Alias, Join
 from mlir_rl.machine import Machine, Target
 from mlir_rl.schedule.actions.fuse_tile import FuseTile
 from mlir_rl.schedule.inside_out import InsideOut
@@ -118,6 +119,8 @@ class OpFeatures:
             producer_shared=producer is not None and state.readers_of(producer) != frozenset([nest.tag]),
             producer_work=_relative_work(producer, nest),
             producer_transposes=producer is not None and _transposes(producer.compute),
+            reshaped=isinstance(view := state.storage.views.get(access.tensor), Alias),
+            joined=isinstance(view, Join),
         )
 
     def _operand_schedule(self, flow: Flow) -> columns.OperandSchedule:

@@ -16,6 +16,8 @@ from mlir_rl.ir.screening import Generated, place_in_text, screen
 from mlir_rl.ir.size import check_text
 
 TAG = "tag"
+FUSED, COLD = "mlir_rl.fused", "mlir_rl.cold"
+"""Attributes of an op and of a function, in blocks that are cut from a network."""
 ANY_OP = "!transform.any_op"
 _SIGN_ERROR = re.compile(r"must be .*signless.* '[^']*\b(\d+x)*[su]i\d")
 _SIGNED_ARITHMETIC = re.compile(r"(linalg\.(?!broadcast|copy|fill|generic|map|transpose)\w+)[^(]*\([^)]*[x<][su]i\d")

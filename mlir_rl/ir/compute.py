@@ -111,6 +111,10 @@ class Compute:
         return accesses_in(self.hot_nodes)
 
     @cached_property
+    def input_set(self) -> frozenset[Access]:
+        return frozenset(self.inputs)
+
+    @cached_property
     def reads(self) -> tuple[Access, ...]:
         """`inputs`, and what `starts` and `results` read besides."""
         return accesses_in(self.nodes)
@@ -153,6 +157,11 @@ class Compute:
         """The same computation over other loops."""
         outputs = tuple(output.substitute(indices) for output in self.outputs)
         return replace(self._with_roots(substitute_loops(self._roots, indices)), loops=loops, outputs=outputs)
+
+    def without_unit_loops(self) -> Compute:
+        """With no index that follows a loop of one iteration."""
+        units = {loop: Index() for loop, extent in enumerate(self.extents) if extent == 1}
+        return self.substitute(units, self.loops) if units else self
 
     @property
     def _roots(self) -> tuple[Expr, ...]:

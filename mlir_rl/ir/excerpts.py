@@ -1,79 +1,180 @@
-"""Copying some of a program's ops out into programs of their own."""
+"""Writing some of a program's computations as a program of their own."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
+from itertools import count
+from typing import NamedTuple
 
-from mlir import ir
-
-from mlir_rl.ir.aliasing import input_count
-from mlir_rl.ir.bindings import (
-    TAG,
-    create,
-    defined_by,
-    fresh_context,
-    segments,
-    shape_and_element,
-    tagged_ops,
-    users,
-    walk,
-)
-from mlir_rl.ir.convention import reads_operand
-from mlir_rl.ir.generic import outer_values
-from mlir_rl.ir.program import Program
+from mlir_rl.ir.bindings import COLD, FUSED
+from mlir_rl.ir.compute import Compute, Loop
+from mlir_rl.ir.expr import Access, Apply, Carried, Constant, Expr, Position, Tensor, accesses_in, postorder
+from mlir_rl.ir.index import Index, loop_index, weighted_sum
 from mlir_rl.ir.screening import Generated
 
 
-def excerpts(program: Program, groups: Sequence[Sequence[str]]) -> list[str]:
-    """The text of each group of tags. Groups that compute the same have the same text."""
-    with fresh_context():
-        module = ir.Module.parse(program.kernel_code)
-        ops = tagged_ops(module)
-        constants = {
-            value
-            for tag, op in ops.items()
-            for tensor, value in zip(program.operations[tag].operands, outer_values(op), strict=True)
-            if tensor in program.constants
-        }
-        return [_excerpt([ops[tag] for tag in tags], constants) for tags in groups]
+class Excerpt(NamedTuple):
+    text: str
+    """Equal for computations that differ only in the names of their tensors."""
+    tags: list[str]
+    """The op that stands for each computation. It has the same loops and operands."""
 
 
-def _excerpt(ops: list[ir.Operation], constants: set[ir.Value]) -> str:
-    module = ir.Module.create()
-    name = {"sym_name": ir.StringAttr.get("main")}
-    function = ir.Operation.create("func.func", attributes=name, regions=1, ip=ir.InsertionPoint(module.body))
-    block = function.regions[0].blocks.append()
-    copies: dict[ir.Value, ir.Value] = {}
+class _Operand(NamedTuple):
+    name: str
+    tensor: Tensor
+    indices: tuple[Index, ...]
 
-    def stand_in(value: ir.Value) -> ir.Value:
-        if defined_by(value, "arith.constant") and _is_uniform(value):
-            return value.owner.operation.clone().result
-        if value in constants and isinstance(value.type, ir.RankedTensorType):
-            return create("bufferization.alloc_tensor", result=value.type, **segments(0, 0, 0))
-        dense = ir.MemRefType.get(*shape_and_element(value.type)) if isinstance(value.type, ir.MemRefType) else None
-        return block.add_argument(dense or value.type, function.location)
-
-    with ir.InsertionPoint(block):
-        for op in ops:
-            for position, value in enumerate(outer_values(op)):
-                is_output = input_count(op) <= position < len(op.operands)
-                if is_output and len(op.results) and not reads_operand(op, position):
-                    copies.setdefault(value, create("tensor.empty", result=value.type))
-                elif value not in copies:
-                    copies[value] = stand_in(value)
-            copy = op.clone().operation
-            del copy.attributes[TAG]
-            for inner in walk(copy):
-                for position, operand in enumerate(list(inner.operands)):
-                    inner.operands[position] = copies.get(operand, operand)
-            copies.update(zip(op.results, copy.results, strict=True))
-        results = [copies[result] for op in ops for result in op.results if not users(copies[result])]
-        create("func.return", results)
-    type_ = ir.FunctionType.get([each.type for each in block.arguments], [each.type for each in results])
-    function.attributes["function_type"] = ir.TypeAttr.get(type_)
-    return Generated(module)
+    @property
+    def type(self) -> str:
+        return f"tensor<{self.tensor.type_text}>"
 
 
-def _is_uniform(constant: ir.Value) -> bool:
-    literal = constant.owner.attributes["value"]
-    return not isinstance(constant.type, ir.ShapedType) or (
-        isinstance(literal, ir.DenseElementsAttr) and literal.is_splat
-    )
+def excerpt(computes: Sequence[Compute], constants: Collection[Tensor], cold: bool) -> Excerpt:
+    """Producers come first, and an output that another of `computes` reads must be plain."""
+    writer = _Writer(constants)
+    tags = [writer.write(compute) for compute in computes]
+    results = [each for tensor, each in writer.made.items() if tensor not in writer.read]
+    types = ", ".join(each.type for each in results)
+    attributes = f"attributes {{{COLD}}} " * (cold and writer.has_weights)
+    head = f"func.func @main({', '.join(writer.arguments)}) -> ({types}) {attributes}{{"
+    lines = [head, *writer.lines, f"return {', '.join(each.name for each in results)} : {types}", "}"]
+    return Excerpt(Generated("\n".join(lines)), tags)
+
+
+class _Writer:
+    def __init__(self, constants: Collection[Tensor]) -> None:
+        self.lines, self.arguments, self.read = list[str](), list[str](), set[Tensor]()
+        self.made: dict[Tensor, _Operand] = {}
+        self._given: dict[Tensor, str] = {}
+        self._constants, self.has_weights = constants, False
+        self._names, self._ops = (f"%v{number}" for number in count()), 0
+
+    def write(self, compute: Compute) -> str:
+        """A reduction takes three ops, for its start, its updates and its epilogue, which are marked as one."""
+        parallel = tuple(Loop(1, False) if each.reduction else each for each in compute.loops)
+        carried = list[_Operand]()
+        if compute.updates:
+            sums = [self._empty(parallel, compute.outputs[0], each.type) for each in compute.carried]
+            starts = self._generic(parallel, compute.starts, sums, carried, fused=True)
+            fixed = {loop: Index() for loop, each in enumerate(compute.loops) if each.reduction}
+            starts = [each._replace(indices=tuple(i.substitute(fixed) for i in each.indices)) for each in starts]
+            carried = self._generic(compute.loops, compute.updates, starts, carried, fused=True)
+        outputs = [self._empty(parallel, each, each.type) for each in compute.outputs]
+        results = self._generic(parallel, compute.results, outputs, carried, fused=False)
+        self.made.update(zip((each.tensor for each in compute.outputs), results, strict=True))
+        return f"operation_{self._ops - 1}"
+
+    def _empty(self, loops: Sequence[Loop], output: Access, element: str) -> _Operand:
+        """With a dimension for each loop, in the order of the output's memory."""
+        strides = {loop: stride for stride, loop in output.byte_strides}
+        order = sorted(range(len(loops)), key=lambda loop: (loop in strides, -strides.get(loop, 0)))
+        return self._allocated(tuple(loops[loop].extent for loop in order), element, tuple(map(loop_index, order)))
+
+    def _allocated(self, shape: tuple[int, ...], element: str, indices: tuple[Index, ...]) -> _Operand:
+        operand = _Operand(next(self._names), Tensor("", shape, element), indices)
+        self.lines.append(f"{operand.name} = tensor.empty() : {operand.type}")
+        return operand
+
+    def _input(self, access: Access, loops: Sequence[Loop]) -> _Operand:
+        is_constant = access.tensor in self._constants
+        access = access if access.tensor in self.made else _merged(access)
+        tensor, indices = access.tensor, access.indices
+        if made := self.made.get(tensor):
+            self.read.add(tensor)
+            long = tuple(index for index, size in zip(indices, tensor.shape, strict=True) if size > 1)
+            name, tensor, indices = made.name, made.tensor, (Index(),) * (len(made.indices) - len(long)) + long
+        elif not (name := self._given.get(tensor, "")):
+            name = self._given[tensor] = next(self._names)
+            if is_constant:
+                self.has_weights = True
+                self.lines.append(f"{name} = bufferization.alloc_tensor() : tensor<{tensor.type_text}>")
+            else:
+                self.arguments.append(f"{name}: tensor<{tensor.type_text}>")
+        # linalg takes a loop that is an index by itself to cover its whole dimension.
+        shifts = (
+            0 if index.loop is None else size - loops[index.loop].extent
+            for index, size in zip(indices, tensor.shape, strict=True)
+        )
+        return _Operand(
+            name,
+            tensor,
+            tuple(index._replace(offset=index.offset + shift) for index, shift in zip(indices, shifts, strict=True)),
+        )
+
+    def _generic(
+        self, loops: Sequence[Loop], roots: Sequence[Expr], outputs: list[_Operand], sums: list[_Operand], fused: bool
+    ) -> list[_Operand]:
+        """`Carried` values are read from `sums`, or without those from the outputs."""
+        accesses = accesses_in(postorder(roots))
+        inputs = [*(self._input(access, loops) for access in accesses), *sums]
+        spanned = {index.loop for each in (*inputs, *outputs) for index in each.indices}
+        if others := [loop for loop in range(len(loops)) if loop not in spanned]:  # only its shape is used
+            inputs.append(self._allocated(tuple(loops[n].extent for n in others), "i8", tuple(map(loop_index, others))))
+        operands, dims = [*inputs, *outputs], ", ".join(f"d{loop}" for loop in range(len(loops)))
+        maps = ", ".join(f"affine_map<({dims}) -> ({', '.join(map(str, each.indices))})>" for each in operands)
+        kinds = ", ".join(f'"{each.kind}"' for each in loops)
+        results = [each._replace(name=next(self._names)) for each in outputs]
+        elements = [next(self._names) for _ in operands]
+        head = f"linalg.generic {{indexing_maps = [{maps}], iterator_types = [{kinds}]}}"
+        head += f" ins({_typed(inputs)})" * bool(inputs) + f" outs({_typed(outputs)})" + f" attrs = {{{FUSED}}}" * fused
+        arguments = ", ".join(f"{name}: {each.tensor.element}" for name, each in zip(elements, operands, strict=True))
+        self.lines += [f"{', '.join(each.name for each in results)} = {head} {{", f"^bb0({arguments}):"]
+        first = len(accesses) if sums else len(inputs)
+        values = self._body(roots, dict(zip(accesses, elements, strict=False)), lambda slot: elements[first + slot])
+        self.lines.append(f"linalg.yield {', '.join(values)} : {', '.join(each.type for each in roots)}")
+        self.lines.append(f"}} -> ({', '.join(each.type for each in results)})")
+        self._ops += 1
+        return results
+
+    def _body(self, roots: Sequence[Expr], values: dict[Expr, str], carried: Callable[[int], str]) -> list[str]:
+        for node in postorder(roots):
+            match node:
+                case Carried(slot):
+                    values[node] = carried(slot)
+                case Constant(attribute):
+                    values[node] = self._op(f"arith.constant {attribute}")
+                case Position(index):
+                    values[node] = self._index(index)
+                case Apply(name, operands, type_, attributes):
+                    named = ", ".join(f"{key} = {value}" for key, value in attributes)
+                    names, types = (
+                        ", ".join(values[each] for each in operands),
+                        ", ".join(each.type for each in operands),
+                    )
+                    values[node] = self._op(f'"{name}"({names}) {{{named}}} : ({types}) -> {type_}')
+        return [values[root] for root in roots]
+
+    def _index(self, index: Index) -> str:
+        def combined(op: str, value: str, number: int) -> str:
+            return self._op(f"arith.{op} {value}, {self._op(f'arith.constant {number} : index')} : index")
+
+        if index.loop is not None:
+            return self._op(f"linalg.index {index.loop} : index")
+        total = self._op(f"arith.constant {index.offset} : index")
+        for term, coefficient in index.terms:
+            if isinstance(term, int):
+                value = self._index(loop_index(term))
+            else:
+                value = combined("divui", self._index(term.inner), term.divisor)
+                value = combined("remui", value, term.modulus) if term.modulus else value
+            total = self._op(f"arith.addi {total}, {combined('muli', value, coefficient)} : index")
+        return total
+
+    def _op(self, text: str) -> str:
+        self.lines.append(f"{(name := next(self._names))} = {text}")
+        return name
+
+
+def _merged(access: Access) -> Access:
+    """With neighbouring dimensions as one wherever they are the digits of one index."""
+    shape, indices = list[int](), list[Index]()
+    for size, index in zip(access.tensor.shape, access.indices, strict=True):
+        if indices and index.digits and indices[-1].digit_loops == index.digit_loops:
+            shape[-1], indices[-1] = shape[-1] * size, weighted_sum([(indices[-1], size), (index, 1)])
+        else:
+            shape.append(size)
+            indices.append(index)
+    return Access(access.tensor._replace(shape=tuple(shape)), tuple(indices))
+
+
+def _typed(operands: Sequence[_Operand]) -> str:
+    return f"{', '.join(each.name for each in operands)} : {', '.join(each.type for each in operands)}"

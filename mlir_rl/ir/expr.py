@@ -99,6 +99,16 @@ class Access:
     def substitute(self, loops: Mapping[int, Index]) -> Access:
         return Access(self.tensor, tuple(index.substitute(loops) for index in self.indices))
 
+    def simplified(self, extents: Sequence[int]) -> Access:
+        return Access(self.tensor, tuple(index.simplified(extents) for index in self.indices))
+
+    @cached_property
+    def is_plain(self) -> bool:
+        """Whether each dimension that has several elements is indexed by a loop alone."""
+        return all(
+            size == 1 or index.loop is not None for index, size in zip(self.indices, self.tensor.shape, strict=True)
+        )
+
     def __str__(self) -> str:
         return f"{self.tensor.name}[{', '.join(map(str, self.indices))}]"
 

@@ -84,7 +84,7 @@ class Generic:
             compute = Compute(loops, self.stores, carried, tuple(leaves[self.input_count :]), updates)
         else:
             compute = Compute(loops, self.stores, self._body(leaves))
-        return compute.substitute({number: Index() for number, loop in enumerate(loops) if loop.extent == 1}, loops)
+        return compute.without_unit_loops()
 
     def _check_loops(self) -> None:
         extents = [loop.extent for loop in self.loops]

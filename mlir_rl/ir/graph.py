@@ -9,18 +9,21 @@ from mlir import ir
 
 from mlir_rl.errors import ProgramError
 from mlir_rl.ir.aliasing import allocation_of
-from mlir_rl.ir.bindings import TAG, body_of, defining_op, place, shape_and_element, tagged_ops, users
+from mlir_rl.ir.bindings import FUSED, TAG, body_of, defining_op, place, shape_and_element, tagged_ops, users
 from mlir_rl.ir.bounds import access_refusal
 from mlir_rl.ir.expr import Tensor
 from mlir_rl.ir.generic import Generic, UnschedulableError, outer_values
 from mlir_rl.ir.operation import Operation
 from mlir_rl.ir.signature import Signature
+from mlir_rl.ir.views import View, read_view
 
 
 class Graph(NamedTuple):
     operations: dict[str, Operation]
     escaping: frozenset[Tensor]
     constants: frozenset[Tensor]
+    views: dict[Tensor, View]
+    pinned: frozenset[Tensor]
 
 
 def read_graph(function: ir.Operation, signature: Signature, names: Mapping[str, str], origin: str) -> Graph:
@@ -66,6 +69,7 @@ def read_graph(function: ir.Operation, signature: Signature, names: Mapping[str,
             on_tensors=len(op.results) > 0,
             compute=compute,
             obstacle=obstacle,
+            fused=FUSED in op.attributes,
         )
 
     consumers = defaultdict(list)
@@ -76,9 +80,25 @@ def read_graph(function: ir.Operation, signature: Signature, names: Mapping[str,
     escaping = frozenset(
         tensor_of(result) for op in ops.values() for result in op.results if not schedulable.issuperset(users(result))
     )
+    views = {}
+    for op in reversed([each.operation for each in body_of(function).operations]):
+        if len(op.results) == 1 and op.result in tensors and (view := read_view(op, tensor_of)):
+            views[op] = view
+    reads = {
+        ops[tag]: {*operation.compute.read_tensors}
+        for tag, operation in operations.items()
+        if operation.compute and ops[tag].block == body_of(function)
+    }
+
+    def is_pinned(value: ir.Value) -> bool:
+        if (op := defining_op(value)) is None or op.block != body_of(function):
+            return True
+        return any(user not in views and tensors[value] not in reads.get(user, ()) for user in users(value))
+
+    pinned = frozenset(tensor for value, tensor in tensors.items() if is_pinned(value))
     constants = frozenset(tensors[value] for value in _constant_values(function, signature) if value in tensors)
     operations = {tag: replace(op, consumers=tuple(consumers[tag])) for tag, op in operations.items()}
-    return Graph(operations, escaping, constants)
+    return Graph(operations, escaping, constants, {tensors[op.result]: view for op, view in views.items()}, pinned)
 
 
 def _constant_values(function: ir.Operation, signature: Signature) -> set[ir.Value]:

@@ -66,6 +66,37 @@ class Index(NamedTuple):
                 parts.append((digit(term.inner.substitute(loops), term.divisor, term.modulus), coefficient))
         return weighted_sum(parts)
 
+    def digit(self, divisor: int, modulus: int, extents: Sequence[int]) -> Index:
+        """As `digit`, but without the divisions that the ranges of the loops make needless."""
+        whole = Index(tuple((term, c // divisor) for term, c in self.terms if c % divisor == 0), self.offset // divisor)
+        low, high = weighted_sum([(self, 1), (whole, -divisor)]).bounds(extents)
+        if low < 0 or high >= divisor:
+            needs_modulus = modulus and self.bounds(extents)[1] // divisor >= modulus
+            return digit(self, divisor, modulus if needs_modulus else 0)
+        if not modulus:
+            return whole
+        rest = Index(tuple(term for term in whole.terms if term[1] % modulus), whole.offset % modulus)
+        low, high = rest.bounds(extents)
+        return rest if 0 <= low <= high < modulus else digit(whole, 1, modulus)
+
+    def simplified(self, extents: Sequence[int]) -> Index:
+        """Without loops of one iteration, and without needless divisions."""
+        parts = [(Index((), self.offset), 1)]
+        for term, coefficient in self.terms:
+            if isinstance(term, Digit):
+                parts.append((term.inner.simplified(extents).digit(term.divisor, term.modulus, extents), coefficient))
+            elif extents[term] > 1:
+                parts.append((loop_index(term), coefficient))
+        return weighted_sum(parts)
+
+    def block_along(self, loop: int) -> int:
+        """How many neighbouring iterations of `loop` stay neighbours, if it is cut into such blocks; else 0."""
+        own = [(term, coefficient) for term, coefficient in self.digits if loop in term.inner.loops]
+        block = next((term.modulus for term, coefficient in own if (term.divisor, coefficient) == (1, 1)), 0)
+        others = [term for term, _ in own if not block or term.divisor % block]
+        is_blocked = len(others) == 1 and loop not in self.strides and all(term.inner.loop == loop for term, _ in own)
+        return block if is_blocked else 0
+
     def bounds(self, extents: Sequence[int]) -> tuple[int, int]:
         """A range, both ends included, that holds every value."""
         low = high = self.offset
@@ -99,6 +130,12 @@ def digit(inner: Index, divisor: int, modulus: int) -> Index:
     if divisor == 1 and not modulus:
         return inner
     return Index(((Digit(inner, divisor, modulus), 1),))
+
+
+def is_aligned(block: int, step: int, lanes: int) -> bool:
+    """Whether each vector of a loop that advances by `step` lies inside one block."""
+    width = min(lanes, step)
+    return block > 0 and block % width == 0 and step % width == 0
 
 
 def weighted_sum(parts: Iterable[tuple[Index, int]]) -> Index:

@@ -32,6 +32,8 @@ class Operation:
     compute: Compute | None
     """None when the op cannot be scheduled; `obstacle` then says why."""
     obstacle: str | None
+    fused: bool
+    """Whether it is part of the next op from the start, as in a block that was cut from a scheduled network."""
 
     @property
     def iterations(self) -> int:

@@ -14,6 +14,7 @@ from mlir_rl.errors import ProgramError
 from mlir_rl.files import AnyPath, read_text, write_text
 from mlir_rl.ir.bindings import (
     ANY_OP,
+    COLD,
     describe,
     fresh_context,
     linalg_ops,
@@ -34,6 +35,7 @@ from mlir_rl.ir.signature import Signature
 from mlir_rl.ir.signless import without_signs
 from mlir_rl.ir.size import check_loops
 from mlir_rl.ir.support import check_supported, check_types, keep_needed_globals
+from mlir_rl.ir.views import View
 from mlir_rl.ir.weights import (
     Example,
     Weights,
@@ -66,6 +68,10 @@ class Program:
     """The results that something other than a schedulable op uses."""
     constants: frozenset[Tensor]
     """The tensors that are the same on every call."""
+    views: Mapping[Tensor, View]
+    """Reshapes, slices, pads and concatenations by their results, from the last to the first."""
+    pinned: frozenset[Tensor]
+    """The tensors that keep their layout, since something other than a view or a schedulable op needs them."""
     weight_source: Weights | Path = field(default_factory=dict)
     """Only a kernel needs the values, so a file of them is read when one is compiled."""
 
@@ -88,6 +94,20 @@ class Program:
 
     def load_example(self) -> Example | None:
         return load_example(self.weight_source, self.signature, self.origin)
+
+    @cached_property
+    def cold_weights(self) -> bool:
+        """Whether it is a block of a network whose weights outgrow the caches, so that each call finds its own gone."""
+        return f"attributes {{{COLD}}}" in self.kernel_code
+
+    @cached_property
+    def viewed_as(self) -> Mapping[Tensor, list[Tensor]]:
+        """The results of the views of each tensor."""
+        results: dict[Tensor, list[Tensor]] = {}
+        for result, view in self.views.items():
+            for source in view.sources:
+                results.setdefault(source, []).append(result)
+        return results
 
     @cached_property
     def family(self) -> str:
@@ -128,10 +148,10 @@ def _read(text: str, entry: str | None, name: str, origin: str, weights: Weights
             keep_needed_globals(module, function, origin)
             module = without_signs(module)
             kernel = ir.SymbolTable(module.operation)[KERNEL].operation
-            operations, escaping, constants = read_graph(kernel, signature, names, origin)
+            operations, *tensors = read_graph(kernel, signature, names, origin)
         except ir.MLIRError as error:
             raise ProgramError(describe(error, origin)) from None
-        return Program(name, origin, code, operations, signature, str(module), digest, escaping, constants, weights)
+        return Program(name, origin, code, operations, signature, str(module), digest, *tensors, weights)  # type: ignore[call-arg, arg-type]
 
 
 def _boundary_types(function: ir.Operation) -> list[ir.Type]:

@@ -38,6 +38,20 @@ def mismatch(results: Sequence[Array], right: Sequence[Interval], source: str = 
     return None
 
 
+def loosened(right: Sequence[Interval], slack: float) -> Sequence[Interval]:
+    """For Winograd's convolution, whose errors are larger, and come from an element's neighbours too."""
+
+    def wider(each: Interval) -> Interval:
+        if each.radius is None or not each.is_float:
+            return each
+        sample = each.radius.reshape(-1)[:: 1 + 2 * (each.radius.size // _CHUNK)]
+        sample = sample[(sample > 0) & np.isfinite(sample)]
+        with np.errstate(over="ignore"):
+            return each._replace(radius=slack * (each.radius + (np.median(sample) if sample.size else 0)))
+
+    return [wider(each) for each in right] if slack else right
+
+
 def roughly(result: Array, ulps: Callable[[float], float] = lambda unit: unit**-0.5) -> Interval:
     """For results that come without radii. `ulps` gives the tolerance from the epsilon; by default, half the digits."""
     if not is_float(result.dtype):

@@ -21,7 +21,7 @@ from mlir_rl.reference.interpreter import Answer, Interpreter
 from mlir_rl.reference.interval import Interval, any_value
 from mlir_rl.reference.nodes import NoRuleError
 from mlir_rl.reference.probes import Influence
-from mlir_rl.schedule.state import State
+from mlir_rl.schedule.schedule import Plan
 
 _PLAIN = Recipe(signed=True, largest_integer=127)
 _LIKE_WEIGHTS = Recipe(signed=True, like_weights=True)
@@ -118,7 +118,7 @@ def _is_costly(program: Program, runs: int) -> bool:
 
 
 def _root_answers(program: Program) -> _Answers:
-    executable, buffers = Executable(State.start(program), Target(host())), program.signature.results
+    executable, buffers = Executable(Plan.of(program), Target(host())), program.signature.results
 
     def answer(inputs: list[Array]) -> Answer:
         results = [aligned_empty(buffer.shape, buffer.dtype) for buffer in buffers]

@@ -51,6 +51,8 @@ class Job:
     """The root's time, if it is known, from which the schedule's run time limit follows."""
     paired_seconds: float | None = None
     """Time the root too, in turns with the schedule. Each side's runs get about this long."""
+    with_root: bool = True
+    """Whether the root is timed first, unless the cache has its time."""
 
 
 @dataclass(frozen=True)

@@ -114,12 +114,13 @@ class Meter:
         afresh: bool = False,
         cutoff_ns: float | None = None,
         give_up_seconds: float | None = None,
+        with_root: bool = True,
     ) -> Promise:
         """A failure of the root is every schedule's failure. `afresh` times with care, whatever the cache holds."""
         if not plan.schedule.steps:
             return self.root(plan.state.program, afresh)
         job = replace(self._job(plan, threads), careful=afresh, cutoff_ns=cutoff_ns, give_up_seconds=give_up_seconds)
-        return _measure(self._opened(), self._placement, job)
+        return _measure(self._opened(), self._placement, replace(job, with_root=with_root))
 
     def compare(self, plan: Plan, threads: int = 1, seconds: float = PAIRED_SECONDS) -> Promise:
         """For a speedup that is reported: one worker times the root and the schedule afresh, in turns.

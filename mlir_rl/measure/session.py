@@ -54,6 +54,8 @@ class Session:
 
         if job.paired_seconds:
             return then(self._known_or_run(job), after_pair)
+        if not job.with_root:
+            return then(self._known_or_run(job), lambda own: done(replace(own, machine=job.machine)))
         return then(self._known_or_run(root_job), after_root)
 
     def _known_or_run(self, job: Job) -> Promise:

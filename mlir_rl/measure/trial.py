@@ -1,5 +1,6 @@
 """Compiling, checking and timing one job. This runs native code, so it belongs in a worker."""
 
+import math
 import signal
 import time
 from collections.abc import Iterator, Sequence
@@ -15,6 +16,7 @@ from mlir_rl.ir.screening import Generated
 from mlir_rl.limits import Limits
 from mlir_rl.machine import Target, usable_cores
 from mlir_rl.measure import checking
+from mlir_rl.measure.eviction import evict
 from mlir_rl.measure.inputs import Reference, UncheckableError, draw_inputs, find_reference
 from mlir_rl.measure.job import Job, Measurement, Status, memory_refusal
 from mlir_rl.measure.leases import SPIN_MILLISECONDS, leased, spread_threads
@@ -30,6 +32,7 @@ _SLOWEST_OVER_ROOT = 30
 _REFERENCE_OVER_ROOT = 10
 """Of their time limits. A body that is no sum of products runs op by op, and may be tried on several inputs."""
 _ROOT_SECONDS_PER_OPERATION = 50e-9
+_PACKING_SECONDS_PER_BYTE = 5e-8
 
 
 class _FailedError(Exception):
@@ -71,12 +74,19 @@ class _Runner:
             (out, inputs[b.seed]) for out, b in zip(self.results, buffers, strict=True) if b.seed is not None
         ]
         self._binding = executable.bind([*inputs, *self.results, self._workspace])
-        self._seconds = seconds
+        self._seconds, self._kept_bytes, self._cold = seconds, executable.kept_bytes, list[Array]()
+        if program.cold_weights:
+            self._cold = [*inputs[len(program.signature.arguments) :], executable.kept]
 
-    def __call__(self) -> Run:
+    def pack(self) -> None:
+        """The first run, whose time says nothing of the others'."""
+        self(_PACKING_SECONDS_PER_BYTE * self._kept_bytes)
+
+    def __call__(self, extra_seconds: float = 0) -> Run:
+        evict(self._cold)
         for result, seed in self._seeds:
             result[...] = seed
-        with _alarm(self._seconds):
+        with _alarm(self._seconds + extra_seconds):
             return _STOPWATCH.time(self._binding.run)
 
 
@@ -127,7 +137,10 @@ class Trials:
             own = self._checked(job, bench, executable, self._schedule_seconds(job, first.ns), run_root.results)
             root_ns, time_ns, spread = in_turns([(run_root, first), own], job.paired_seconds, patience_seconds)
             return bench.passed(time_ns, root_ns=root_ns, spread=spread)
-        run, first = self._checked(job, bench, executable, self._schedule_seconds(job, job.root_ns or 0))
+        seconds = self._schedule_seconds(job, job.root_ns or 0)
+        if not job.with_root:
+            seconds = min(self._root_seconds(bench.program), job.give_up_seconds or math.inf)
+        run, first = self._checked(job, bench, executable, seconds)
         effort = CAREFUL if job.careful else PARALLEL if executable.parallel else QUICK
         time_ns = fastest(run, first, effort, patience_seconds, job.cutoff_ns)
         return bench.passed(time_ns, cut_off=is_loser(time_ns, job.cutoff_ns))
@@ -136,20 +149,21 @@ class Trials:
         self, job: Job, bench: _Bench, executable: Executable, seconds: float, results: Sequence[Array] = ()
     ) -> tuple[_Runner, Run]:
         """A runner whose results are right, and the run that showed it."""
+        slack = executable.slack
         if right := bench.reference.larger_results:
-            (run := _Runner(bench.program, executable, bench.larger_inputs, seconds, results))()
-            if difference := checking.mismatch(run.results, right):
+            (run := _Runner(bench.program, executable, bench.larger_inputs, seconds, results)).pack()
+            if difference := checking.mismatch(run.results, checking.loosened(right, slack)):
                 raise _FailedError("wrong_result", f"{job.origin}: on large inputs, {difference}")
             results = run.results
         run = _Runner(bench.program, executable, bench.inputs, seconds, results)
         if executable.kept_bytes:
-            run()
+            run.pack()
             for result in run.results:
                 checking.poison(result)
         first = run()
         if executable.parallel:
             spread_threads()  # that run may have started them
-        if difference := checking.mismatch(run.results, bench.reference.results):
+        if difference := checking.mismatch(run.results, checking.loosened(bench.reference.results, slack)):
             raise _FailedError("wrong_result", f"{job.origin}: {difference}")
         if checking.checksums(bench.inputs) != bench.checksums:
             raise _FailedError("wrong_result", f"{job.origin}: the kernel changed one of its inputs")
@@ -167,7 +181,7 @@ class Trials:
         program = plan.state.program
         self._check_memory(program, 0)
         with _alarm(self._limits.compile_seconds + len(program.operations)):
-            executable = Executable(plan.state, target)
+            executable = Executable(plan, target)
         self._check_memory(program, executable.workspace_bytes + executable.kept_bytes)
         return executable
 

@@ -9,12 +9,13 @@ from typing import ClassVar
 
 from mlir_rl.errors import MlirRLError, ScheduleError
 from mlir_rl.ir.compute import Loop
-from mlir_rl.schedule.actions import ACTIONS
+from mlir_rl.schedule.actions import ACTIONS, CUSTOM
 from mlir_rl.schedule.schedule import Plan, scan
 from mlir_rl.schedule.state import State
 from mlir_rl.schedule.transformation import Transformation
 
-_BUILT_IN = frozenset(ACTIONS)
+_RESERVED = frozenset(ACTIONS) - {"prefetch", "fold", "layout", "winograd"}
+"""Those came after the first release, which left their names to users."""
 
 
 class Action(ABC):
@@ -24,9 +25,9 @@ class Action(ABC):
 
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):
-            if cls.name in _BUILT_IN or not re.fullmatch("[a-z][a-z0-9_]*", cls.name):
+            if cls.name in _RESERVED or not re.fullmatch("[a-z][a-z0-9_]*", cls.name):
                 raise MlirRLError(f"{cls.__name__}: the name {cls.name!r} is taken, or is not in lower_snake_case")
-            ACTIONS[cls.name] = type(cls.__name__, (_Custom,), {"name": cls.name, "action": cls})
+            CUSTOM[cls.name] = type(cls.__name__, (_Custom,), {"name": cls.name, "action": cls})
 
     @abstractmethod
     def expand(self, loops: Sequence[Loop]) -> str | None:

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 from mlir_rl.ir.compute import Compute
 from mlir_rl.ir.expr import Access
 
-Helper = Literal["", "gather", "partial"]
+Helper = Literal["", "copy", "gather", "filter", "image", "product", "partial"]
 """What a nest does for its source, if a transformation made it."""
 
 
@@ -74,6 +74,12 @@ class Nest(NamedTuple):
     """The order before the first interchange among that many bands."""
     inner_tile: tuple[int, ...] = ()
     """A cache tile that will go inside the next band. Only a nest that is being decided from the inside out has one."""
+    folded: bool = False
+    """Whether it reads through a reshape or a slice."""
+    helped: bool = False
+    """Whether a transformation has made a helper for it."""
+    once: bool = False
+    """Whether it makes a constant for its host to pack, and so runs on the first call alone."""
 
     @classmethod
     def of(cls, source: str, compute: Compute, helper: Helper = "") -> Nest:
@@ -95,7 +101,8 @@ class Nest(NamedTuple):
         bound = self.bound_loops
         tile = tuple(self.tile[loop] if loop in bound else extent for loop, extent in enumerate(compute.extents))
         fresh = Nest.of(self.source, compute, self.helper)
-        return fresh._replace(site=self.site, fused=self.fused, tile=tile, outer_tile=tile)
+        history = {"fused": self.fused, "folded": self.folded, "helped": self.helped}
+        return fresh._replace(site=self.site, tile=tile, outer_tile=tile, **history)  # type: ignore[arg-type]
 
     @property
     def untouched(self) -> bool:

@@ -27,6 +27,8 @@ def _lines(state: State, tree: LoopTree) -> list[str]:
                 lines += [indent + line for line in _lines(state, node.tree)]
             case Copy():
                 lines.append(f"{indent}pack {node.access}")
+            case Prefetch(access, reuses=[_, *_]):
+                lines.append(f"{indent}prefetch a share of the next panel of {access}")
             case Prefetch(access, along, distance):
                 lines.append(f"{indent}prefetch {access}, {distance * along.step} ahead in d{along.loop}")
             case Microkernel():

@@ -9,7 +9,7 @@ from functools import lru_cache, reduce
 from typing import TYPE_CHECKING
 
 from mlir_rl.errors import ScheduleError
-from mlir_rl.schedule.actions import ACTIONS
+from mlir_rl.schedule.actions import ACTIONS, CUSTOM
 from mlir_rl.schedule.equivalence import equivalent
 from mlir_rl.schedule.state import State
 from mlir_rl.schedule.transformation import Transformation, require
@@ -67,10 +67,10 @@ def scan(text: str) -> Iterator[tuple[str | None, Transformation]]:
     while (gap := _GAP.match(text, position)) and (position := gap.end()) < len(text):
         if match := _TAG.match(text, position):
             tag = match[1]
-        elif (match := _CALL.match(text, position)) and match[1] in ACTIONS:
+        elif (match := _CALL.match(text, position)) and (kind := ACTIONS.get(match[1]) or CUSTOM.get(match[1])):
             arguments = [argument.strip() for argument in match[2].split(",")] if (match[2] or "").strip() else []
             try:
-                transformation = ACTIONS[match[1]].parse(arguments)
+                transformation = (kind if arguments else CUSTOM.get(match[1], kind)).parse(arguments)
             except ScheduleError as error:
                 raise ScheduleError(f"schedule, character {position + 1}: {match[1]}: {error}") from None
             yield tag, transformation

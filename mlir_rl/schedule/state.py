@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import TYPE_CHECKING
 
 from mlir_rl.ir.expr import Tensor
+from mlir_rl.ir.fusion import inlined, loop_map, reads_of, with_epilogue
 from mlir_rl.schedule.nest import Nest
+from mlir_rl.schedule.storage import Storage
 
 if TYPE_CHECKING:
     from mlir_rl.ir.program import Program
@@ -26,10 +29,14 @@ class State:
     readers: dict[Tensor, frozenset[str]]
     producers: dict[Tensor, str]
     """For the tensors whose op may be fused."""
+    storage: Storage
 
     @classmethod
     def start(cls, program: Program) -> State:
         nests = {tag: Nest.of(tag, op.compute) for tag, op in program.operations.items() if op.compute}
+        for before, tag in pairwise(program.operations):
+            if program.operations[before].fused and before in nests and tag in nests:
+                nests[tag] = _fused(nests[tag], nests[before])
         readers: dict[Tensor, frozenset[str]] = defaultdict(frozenset)
         for tag, nest in reversed(list(nests.items())):
             results = [output.tensor for output in nest.compute.outputs]
@@ -44,7 +51,7 @@ class State:
             if program.operations[tag].on_tensors
             for output in nest.compute.outputs
         }
-        return cls(program, nests, tuple(nests), dict(readers), producers)
+        return cls(program, nests, tuple(nests), dict(readers), producers, Storage.of(program))
 
     @property
     def done(self) -> bool:
@@ -66,11 +73,13 @@ class State:
         return self.visiting(self.pending[:count])
 
     def visiting(self, pending: tuple[str, ...]) -> State:
-        return State(self.program, self.nests, pending, self.readers, self.producers)
+        return State(self.program, self.nests, pending, self.readers, self.producers, self.storage)
 
     def with_nest(self, nest: Nest) -> State:
         """Replace a nest by one that reads the same tensors."""
-        return State(self.program, self.nests | {nest.tag: nest}, self.pending, self.readers, self.producers)
+        return State(
+            self.program, self.nests | {nest.tag: nest}, self.pending, self.readers, self.producers, self.storage
+        )
 
     def rewired(self, changed: Iterable[Nest], removed: Iterable[str] = ()) -> State:
         """Replace, add or remove nests, and keep track of who reads what."""
@@ -91,10 +100,13 @@ class State:
         """Replace the current nest, and add a new op that feeds it and is visited next."""
         producers = self.producers | {output.tensor: helper.tag for output in helper.compute.outputs}
         pending = (*self.pending[:-1], helper.tag, nest.tag)
-        return replace(self.rewired([nest, helper]), pending=pending, producers=producers)
+        return replace(self.rewired([nest._replace(helped=True), helper]), pending=pending, producers=producers)
+
+    def without_unread(self, tensor: Tensor) -> State:
+        return replace(self, storage=self.storage.without_unread(tensor, self.program, self.readers))
 
     def producers_first(self, nests: list[Nest]) -> list[Nest]:
-        """In the program's order, with a helper before its source."""
+        """In the program's order, with helpers before their source in the order in which they were made."""
         if len(nests) < 2:
             return nests
         position = {tag: number for number, tag in enumerate(self.program.operations)}
@@ -103,7 +115,7 @@ class State:
     def readers_of(self, nest: Nest) -> frozenset[str] | None:
         """The nests that read the results of `nest`; None if something else uses them too."""
         tensors = [output.tensor for output in nest.compute.outputs]
-        if not self.program.escaping.isdisjoint(tensors):
+        if not self.storage.escaping.isdisjoint(tensors):
             return None
         return frozenset(tag for tensor in tensors for tag in self.readers.get(tensor, ()))
 
@@ -115,3 +127,11 @@ class State:
         own, other = (self.program.operations[each.source] for each in (self.nest, self.nests[tag]))
         same_place = own is other or (own.on_tensors and own.block == other.block)
         return self.nests[tag] if same_place else None
+
+
+def _fused(consumer: Nest, producer: Nest) -> Nest:
+    own, other = consumer.compute, producer.compute
+    if not reads_of(own, other) or (other.updates and (own.updates or loop_map(own, other, False) is None)):
+        return consumer
+    compute = with_epilogue(own, other) if other.updates else inlined(own, other)
+    return Nest.of(consumer.source, compute)._replace(fused=(producer.tag, *producer.fused))

@@ -9,12 +9,16 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import takewhile
 from typing import NamedTuple
 
-from mlir_rl.ir.compute import Compute
-from mlir_rl.ir.expr import Access
+from mlir_rl.ir.compute import Compute, Loop
+from mlir_rl.ir.expr import Access, Tensor
+from mlir_rl.ir.index import loop_index
+from mlir_rl.schedule.actions.flatten import flattened
 from mlir_rl.schedule.nest import Nest, Site
 from mlir_rl.schedule.state import State
+from mlir_rl.schedule.storage import Border
 
 
 class For(NamedTuple):
@@ -56,6 +60,8 @@ class Prefetch(NamedTuple):
     access: Access
     along: For
     distance: int
+    reuses: tuple[For, ...] = ()
+    """The loops that pass over one panel of packed weights. With any, each pass fetches its share of the next panel."""
 
 
 class Microkernel(NamedTuple):
@@ -82,6 +88,8 @@ class LoopTree:
     """Outermost first. The last is the microkernel."""
     site: Site | None
     fused: tuple[str, ...]
+    once: bool = False
+    """Whether it only feeds a copy that is made once."""
 
     def __hash__(self) -> int:
         return self._hash
@@ -150,9 +158,27 @@ def loop_tree(nest: Nest, producers: Mapping[int, Sequence[LoopTree]] | None = N
     nodes += _inner_loops(nest)
     for access, distance in nest.prefetches:
         moving = [node for node in nodes if isinstance(node, For) and node.loop in access.loops and node.trips > 1]
-        nodes += (Prefetch(access, along, distance) for along in moving[-1:])
+        is_kept = any(each.access == access and each.once for each in nest.packings)
+        nodes += [Prefetch(access, along, distance, _reuses(nodes, access) * is_kept) for along in moving[-1:]]
     nodes.append(Microkernel(nest.registers, nest.vector_loop, nest.order))
-    return LoopTree(nest.tag, nest.compute, nest.outer_tile, tuple(nodes), nest.site, nest.fused)
+    return LoopTree(nest.tag, nest.compute, nest.outer_tile, tuple(nodes), nest.site, nest.fused, nest.once)
+
+
+def _reuses(nodes: Sequence[Node], access: Access) -> tuple[For, ...]:
+    """The loops right around the accumulating ones that do not move through `access`."""
+    outer = (node for node in nodes[::-1] if isinstance(node, For) and not node.accumulating and node.trips > 1)
+    return tuple(takewhile(lambda level: level.loop not in access.loops and not level.parallel, outer))[::-1]
+
+
+def border_tree(whole: Tensor, border: Border, lanes: int) -> LoopTree:
+    """Fills one box of a pad."""
+    indices = tuple(loop_index(dim)._replace(offset=offset) for dim, offset in enumerate(border.offsets))
+    loops = tuple(Loop(size, False) for size in border.shape)
+    nest = Nest.of("border", flattened(Compute(loops, (Access(whole, indices),), (border.value,)).without_unit_loops()))
+    if (loop := nest.compute.outputs[0].unit_stride_loop) is not None:
+        sizes = tuple(min(2 * lanes, size) if each == loop else 1 for each, size in enumerate(nest.tile))
+        nest = nest._replace(registers=sizes, vector_loop=loop)
+    return loop_tree(nest)
 
 
 def _inner_loops(nest: Nest) -> list[For]:

@@ -61,10 +61,14 @@ class Tried(NamedTuple):
 class Search:
     """Methods think between batches, never during one, so that they disturb no timing."""
 
-    def __init__(self, space: Space, meter: Meter, budget: Budget, report: Callable[[], None]) -> None:
+    def __init__(
+        self, space: Space, meter: Meter, budget: Budget, report: Callable[[], None], with_root: bool = True
+    ) -> None:
+        """Without the root, which may be slow, there is no speedup."""
         self.space, self.budget = space, budget
-        self._meter, self._report = meter, report
-        self.best = self.root = Tried(space.root, meter.root(space.root.state.program).result())
+        self._meter, self._report, self._with_root = meter, report, with_root
+        root = meter.root(space.root.state.program).result() if with_root else Measurement("ok")
+        self.best = self.root = Tried(space.root, root)
         self.tried: dict[Schedule, Tried] = {space.root.schedule: self.best}
         self._batches: Batches | None = None
         self._waiting: Sequence[Plan] = ()
@@ -77,8 +81,8 @@ class Search:
         return len(self.tried) - 1
 
     @property
-    def speedup(self) -> float:
-        return self.root.time_ns / self.best.time_ns
+    def speedup(self) -> float | None:
+        return self.root.time_ns / self.best.time_ns if self._with_root else None
 
     @property
     def spent(self) -> bool:
@@ -93,13 +97,14 @@ class Search:
         return self.tried[plan.schedule].time_ns if plan.schedule in self.tried else math.inf
 
     def untried(self, plans: Sequence[Plan]) -> list[Plan]:
-        return list({plan.schedule: plan for plan in plans if plan.schedule not in self.tried}.values())
+        plans = [plan for plan in plans if plan.schedule not in self.tried and self.space.allows(plan)]
+        return list({plan.schedule: plan for plan in plans}.values())
 
     def recall(self) -> None:
         """Start from the best schedules in the cache. The first is taken even when no time is left."""
-        program, threads = self.root.plan.state.program, self.space.menu.threads
-        if plans := self.untried(remembered(program, self._meter, threads)):
-            self.record(plans[0], self._meter.submit(plans[0], threads).result())
+        threads = self.space.menu.threads
+        if plans := self.untried(remembered(self.space, self._meter)):
+            self.record(plans[0], self._meter.submit(plans[0], threads, with_root=self._with_root).result())
         self.measure(plans)
 
     def run(self, method: "Method") -> None:
@@ -157,7 +162,8 @@ class Search:
     def _submit(self, plan: Plan) -> Future[Measurement]:
         best_ns = self.best.time_ns
         patience = max(_LEAST_PATIENCE_SECONDS, _GIVE_UP_OVER_BEST * best_ns / 1e9)
-        return self._meter.submit(plan, self.space.menu.threads, False, _CUTOFF_OVER_BEST * best_ns, patience)
+        cutoff_ns, seconds = (_CUTOFF_OVER_BEST * best_ns, patience) if best_ns < math.inf else (None, None)
+        return self._meter.submit(plan, self.space.menu.threads, False, cutoff_ns, seconds, self._with_root)
 
 
 def run_together(searches: Iterable["Waits"], count: int) -> Iterator[None]:
@@ -174,11 +180,12 @@ def run_together(searches: Iterable["Waits"], count: int) -> Iterator[None]:
             yield
 
 
-def remembered(program: Program, meter: Meter, threads: int) -> list[Plan]:
+def remembered(space: Space, meter: Meter) -> list[Plan]:
     """The cache's best schedules. Those of other toolchains have no time that counts, but were probably tuned."""
+    program, threads = space.root.state.program, space.menu.threads
     timed = [pair for pair in meter.fastest(program, threads, _REMEMBERED) if pair[0] != ROOT]
     outdated = [(text, 0) for text in meter.outdated(program, threads, _REMEMBERED) if text != ROOT]
-    return [plan for plan, _ in known_plans(program, timed + outdated)]
+    return [plan for plan, _ in known_plans(program, timed + outdated) if space.allows(plan)]
 
 
 def known_plans(program: Program, timed: Sequence[tuple[str, int]]) -> list[tuple[Plan, int]]:

@@ -6,11 +6,13 @@ from typing import TypeVar
 
 from mlir_rl.schedule.schedule import Plan, Schedule
 from mlir_rl.search.driver import Batches, Search
+from mlir_rl.search.sketches import sketches
 from mlir_rl.search.space import Guide, Space, structure_key
 
 _KEPT_PER_STRUCTURE = 3
 _STRUCTURES = 48
-_SAMPLES = 24
+SAMPLES = 24
+_SKETCHES_MEASURED = 6
 _Item = TypeVar("_Item")
 
 
@@ -35,16 +37,23 @@ class Population:
             parents = [random.choice(_favouring_first(self._ranked, random))[1] for _ in range(2)]
             self.add(space.crossed(*parents) if random.random() < 0.1 else space.mutated(parents[0]))
 
-    def consult(self, guide: Guide) -> Plan:
+    def sketch(self, few: bool = False) -> list[Plan]:
+        """Add the schedules that rules build, and give them, the most promising first."""
+        for plan in (plans := sorted(sketches(self._space, few), key=self._space.estimate)):
+            self.add(plan)
+        return plans
+
+    def consult(self, guide: Guide, samples: int = SAMPLES) -> Plan:
         """Add the policy's schedules, and give its likeliest."""
         space = self._space
         likeliest = guide.likeliest(space.root, space.menu.threads)
-        for plan in (likeliest, *guide.samples(space.root, space.menu.threads, _SAMPLES, space.random.getrandbits(32))):
+        drawn = guide.samples(space.root, space.menu.threads, samples, space.random.getrandbits(32)) if samples else []
+        for plan in (likeliest, *drawn):
             self.add(plan)
         return likeliest
 
     def add(self, plan: Plan) -> None:
-        if plan.schedule not in self._seen:
+        if plan.schedule not in self._seen and self._space.allows(plan):
             self._seen.add(plan.schedule)
             kept = self._by_structure.setdefault(structure_key(plan), [])
             kept[:] = sorted([*kept, (self._space.estimate(plan), plan)], key=lambda pair: pair[0])[
@@ -78,9 +87,12 @@ def evolutionary(search: Search) -> Batches:
     """With a guide, it starts from the policy's schedules, and the estimate is the cost model's."""
     space, budget = search.space, search.budget
     population = Population(space)
+    sketched = population.sketch()[:_SKETCHES_MEASURED]
     if guide := space.guide:
         likeliest = population.consult(guide)
-        yield [*population.promising(search, 4), likeliest]
+        yield [*population.promising(search, 4), likeliest, *sketched]
+    else:
+        yield sketched
     for number in budget.timed_range(int(min(5000, 20 * budget.measurements)), 0.12):
         population.breed(number)
     yield population.promising(search, 10 if guide else 20)
@@ -97,7 +109,7 @@ def _children(search: Search, population: Population, count: int) -> list[Plan]:
     leaders = {structure_key(each.plan): each for each in reversed(ranked[:200])}
     elite = sorted({*ranked[:6], *sorted(leaders.values(), key=lambda t: t.time_ns)[:6]}, key=lambda t: t.time_ns)
     guesses: dict[Schedule, tuple[float, Plan]] = {}
-    for _ in search.budget.timed_range(12 * count, 0.006):
+    for _ in search.budget.timed_range(12 * count * bool(elite), 0.006):
         parent, other = (_favouring_first(elite, random) for _ in range(2))
         child = space.crossed(other.plan, parent.plan) if random.random() < 0.1 else space.mutated(parent.plan)
         if random.random() < 0.25:

@@ -14,6 +14,7 @@ from mlir_rl.schedule.actions.fuse import Fuse
 from mlir_rl.schedule.actions.fuse_tile import FuseTile
 from mlir_rl.schedule.actions.stop import Stop
 from mlir_rl.schedule.actions.vectorize import Vectorize
+from mlir_rl.schedule.actions.winograd import Winograd
 from mlir_rl.schedule.cursor import Cursor
 from mlir_rl.schedule.schedule import Plan, Step
 from mlir_rl.schedule.state import State
@@ -29,6 +30,10 @@ _STEP_PENALTY = 1.004
 class Guide(Protocol):
     """What has been learned from other programs."""
 
+    @property
+    def fingerprint(self) -> str:
+        """Equal for guides that have learned the same."""
+
     def on(self, machine: Machine) -> "Guide": ...
 
     def cycles(self, state: State, threads: int) -> float: ...
@@ -40,14 +45,18 @@ class Guide(Protocol):
 
 class Space:
     def __init__(self, program: Program, menu: Menu, seed: int, machine: Machine, guide: Guide | None = None) -> None:
-        self.menu, self.random, self._target = menu, Random(seed), Target(machine, menu.threads)
+        self.menu, self.random, self.target = menu, Random(seed), Target(machine, menu.threads)
         self.guide = guide and guide.on(machine)
         self.root = Plan.of(program)
         self._openers = [action for action in menu.actions if action not in (Stop, Vectorize)]
 
+    def allows(self, plan: Plan) -> bool:
+        """The cache and the policy do not know which transformations the user has turned off."""
+        return Winograd in self.menu.actions or not any(isinstance(step, Winograd) for _, step in plan.schedule.steps)
+
     def estimate(self, plan: Plan) -> float:
         state, threads = plan.state, self.menu.threads
-        cycles = self.guide.cycles(state, threads) if self.guide else estimated_cycles(state, self._target)
+        cycles = self.guide.cycles(state, threads) if self.guide else estimated_cycles(state, self.target)
         return cycles * _STEP_PENALTY ** len(plan.schedule.steps)
 
     def uniform(self) -> Plan:

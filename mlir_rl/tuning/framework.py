@@ -6,7 +6,7 @@ from mlir_rl.compiler.kernel import Kernel
 from mlir_rl.errors import MismatchError
 from mlir_rl.ir.program import Program
 from mlir_rl.ir.weights import Example
-from mlir_rl.measure.checking import mismatch, roughly
+from mlir_rl.measure.checking import loosened, mismatch, roughly
 from mlir_rl.reference.floats import epsilon
 from mlir_rl.reference.frame import UndecidedError
 from mlir_rl.reference.interpreter import Interpreter
@@ -14,24 +14,25 @@ from mlir_rl.reference.interval import Array, Interval, is_float
 from mlir_rl.reference.nodes import NoRuleError
 
 _CLOSE_ULPS, _MOST_CLOSE = 256, 2e-3
-"""Results within that many units in the last place, and that part of their size, need no error analysis."""
+"""Results within that many units in the last place, and that part of their size, need no error analysis. The
+units grow with the square root of the number of sums, whose errors are independent."""
 _INPUT_ULPS = 2
 """A framework may round elsewhere than the program does, which has the effect of moving the inputs a little."""
 
 
-def check_against_framework(kernel: Kernel) -> None:
-    """On the real weights and the example inputs, if the program has them."""
-    program = kernel.program
-    if (example := program.load_example()) is None:
-        return
-    returned = kernel(*example.arguments)
+def check_against_framework(kernel: Kernel, example: Example, slack: float) -> None:
+    """On the real weights and the example inputs. `slack` is that of Winograd's convolution."""
+    program, returned = kernel.program, kernel(*example.arguments)
     results = list(returned) if isinstance(returned, tuple) else [returned]
-    right = [roughly(each, lambda unit: min(_CLOSE_ULPS, _MOST_CLOSE / unit)) for each in example.results]
+    sums = sum(op.family != "elementwise" for op in program.operations.values())
+    ulps = _CLOSE_ULPS * max(1, slack, sums**0.5)
+    right = [roughly(each, lambda unit: min(ulps, _MOST_CLOSE / unit)) for each in example.results]
     if mismatch(results, right) is None:
         return
     radii = zip(right, _radii(program, example), strict=True)
     wider = [Interval(each.value, np.asarray(each.spread + radius)) for each, radius in radii]
-    if difference := mismatch(results, wider, "PyTorch"):
+    if difference := mismatch(results, loosened(wider, slack), "PyTorch"):
+        difference += "; try winograd=False" * bool(slack)
         raise MismatchError(f"{program.origin}: the kernel does not match PyTorch on the example inputs: {difference}")
 
 

@@ -2,91 +2,109 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
+from mlir_rl.errors import ScheduleError
 from mlir_rl.ir.program import Program
-from mlir_rl.search.driver import Budget, Search
+from mlir_rl.schedule.schedule import Plan, Schedule
+from mlir_rl.search.driver import Budget, Search, remembered
+from mlir_rl.search.structure import structured
 from mlir_rl.tuning.blocks import Block, assemble, cut
-from mlir_rl.tuning.outcome import Tuned, compared
+from mlir_rl.tuning.outcome import Tuned
 from mlir_rl.tuning.progress import Report
-from mlir_rl.tuning.single import Setting, guess
+from mlir_rl.tuning.single import Setting, best_known, first_guess
 
 _SECONDS_PER_MEASUREMENT = 0.15
-_COMPILE_SECONDS_PER_BLOCK = 0.25
-"""The assembled program is compiled twice: to be checked, and for the caller."""
-_TURN = 16
+_FINISHING_SECONDS_PER_BLOCK = 0.1
+_TURN = 12
 _MANY = 10_000
 _CONCENTRATION = 0.8
 """Gains shrink as a search goes on, so a block's share of the budget grows more slowly than its share of the time."""
+_CYCLES_PER_NS = 3
 
 
 class _BlockSearch:
-    def __init__(self, block: Block, setting: Setting, budget: Budget, report: Callable[[], None]) -> None:
-        self.block = block
-        self.search = Search(setting.space(block.program), setting.meter, budget, report)
-        self._method, self._meter = setting.method, setting.meter
+    def __init__(self, block: Block, guess: Plan, setting: Setting, budget: Budget, report: Callable[[], None]) -> None:
+        self.block, self._guess, self._method, self._meter = block, guess, setting.method, setting.meter
+        self.search = Search(setting.space(block.program), setting.meter, budget, report, with_root=False)
         self.search.recall()
         self.recalled = self.search.count
         known = setting.meter.fastest(block.program, setting.menu.threads, _MANY, cut_off=True)
         self._seconds = _SECONDS_PER_MEASUREMENT * (1 + len(known))
+        self._guessed_ns = self.search.space.estimate(guess) / _CYCLES_PER_NS
 
     @property
-    def time_ns(self) -> float:
-        return len(self.block.places) * self.search.best.time_ns
+    def schedule(self) -> Schedule:
+        """The guess stands if nothing passed, which may be the fault of the block's inputs. The whole is checked."""
+        best = self.search.best
+        return best.plan.schedule if best.time_ns < math.inf else self._guess.schedule
 
     @property
     def urgency(self) -> float:
-        return self.time_ns**_CONCENTRATION / self._seconds
+        time_ns = self._guessed_ns if self.search.best.time_ns == math.inf else self.search.best.time_ns
+        return (len(self.block.places) * time_ns) ** _CONCENTRATION / self._seconds
 
     def advance(self, count: int) -> None:
         start = time.monotonic()
-        self.search.advance(self._method, count)
+        if guesses := self.search.untried([self._guess]):
+            self.search.measure(guesses)
+        if count > len(guesses):
+            self.search.advance(self._method, count - len(guesses))
         if self.search.left_running:
             self._meter.close()
         self._seconds += time.monotonic() - start
 
 
-def timed_blocks(program: Program, setting: Setting) -> dict[Block, int]:
-    """Each block whose root can be checked, with the time that it takes in all its places."""
-    roots = {block: setting.meter.root(block.program) for block in cut(program)}
-    return {block: len(block.places) * ns for block, root in roots.items() if (ns := root.result().time_ns)}
+def tune_blocks(program: Program, setting: Setting, budget: Budget, report: Report) -> Tuned | None:
+    """None if the program has no block."""
+    structure = structured(program)
+    guesses = {block: _guess(block, setting) for block in cut(structure, setting.meter.machine_for(program))}
+    if not guesses:
+        return None
+    schedules = {block: plan.schedule for block, plan in guesses.items()}
+    searches, interrupted = list[_BlockSearch](), False
+    finishing = min(0.4 * budget.seconds, 1.5 + _FINISHING_SECONDS_PER_BLOCK * len(guesses))
+    if (searching := replace(budget, seconds=budget.seconds - finishing)).seconds_left > 0:
+        try:
+            _search(guesses, searches, setting, searching, lambda: report(_count(searches), None))
+        except KeyboardInterrupt:
+            interrupted = True
+            setting.meter.close()
+    schedules |= {each.block: each.schedule for each in searches}
+    return Tuned([assemble(structure, schedules)], _count(searches), interrupted, root_may_win=False)
 
 
-def tune_blocks(program: Program, roots: dict[Block, int], setting: Setting, budget: Budget, report: Report) -> Tuned:
-    meter, searches = setting.meter, list[_BlockSearch]()
-    finishing = 2 + _COMPILE_SECONDS_PER_BLOCK * sum(len(block.places) for block in roots)
-    searching = replace(budget, seconds=budget.seconds - min(0.4 * budget.seconds, finishing))
-
-    def show() -> None:
-        saved = sum(roots[each.block] - each.time_ns for each in searches)
-        report(_count(searches), sum(roots.values()) / (sum(roots.values()) - saved))
-
-    interrupted = False
-    try:
-        total = sum(map(math.sqrt, roots.values()))
-        for block in sorted(roots, key=roots.__getitem__, reverse=True):
-            own = replace(searching, measurements=math.inf, share=math.sqrt(roots[block]) / total)
-            searches.append(_BlockSearch(block, setting, own, show))
-        _search(searches, setting, searching)
-    except KeyboardInterrupt:
-        interrupted = True
-        meter.close()
-    plan = assemble(program, {each.block: each.search.best.plan.schedule for each in searches})
-    whole = compared(program, [plan], meter, setting.menu.threads, 0 if interrupted else budget.seconds)
-    return Tuned(whole, _count(searches), interrupted)
+def _guess(block: Block, setting: Setting) -> Plan:
+    """Guesses are stored, since a warm start has no time to make them again."""
+    space = setting.space(block.program)
+    text = setting.guesses.get(block.program.hash, lambda: str(first_guess(space, samples=0).schedule).encode())
+    guess = space.root
+    with suppress(ScheduleError):  # a later release may share this cache
+        guess = Plan.of(block.program, Schedule.parse(text.decode()))
+    return best_known(space, guess, remembered(space, setting.meter))
 
 
-def _search(searches: Sequence[_BlockSearch], setting: Setting, budget: Budget) -> None:
+def _search(
+    guesses: Mapping[Block, Plan],
+    searches: list[_BlockSearch],
+    setting: Setting,
+    budget: Budget,
+    show: Callable[[], None],
+) -> None:
+    """It adds to `searches` as it goes, so that Ctrl-C loses none."""
+
     def room(wanted: int) -> int:
         return int(min(wanted, budget.measurements - _count(searches)))
 
-    # One unscheduled block can outweigh all the others, so each gets a schedule even if that passes the deadline.
-    for each in searches:
-        if not each.search.count and room(1):
-            each.advance(room(setting.meter.workers if budget.measurements == math.inf else 1))
-            if not each.search.count:
-                guess(each.search, setting.meter)
+    weights = {
+        block: math.sqrt(len(block.places) * setting.space(block.program).estimate(plan))
+        for block, plan in guesses.items()
+    }
+    for block, guess in guesses.items():
+        own = replace(budget, measurements=math.inf, share=weights[block] / sum(weights.values()))
+        searches.append(_BlockSearch(block, guess, setting, own, show))
     while room(1) and (open_ := [each for each in searches if not each.search.spent]):
         max(open_, key=lambda each: each.urgency).advance(room(_TURN))
 

@@ -1,4 +1,4 @@
-"""How a tuning ends: the chosen schedule is checked, and timed in turns with the root."""
+"""How a tuning ends: the chosen schedule is checked and timed, in turns with the root if that could be faster."""
 
 import warnings
 from collections.abc import Sequence
@@ -17,38 +17,44 @@ _COMPARING_SHARE = 0.02
 
 
 class Tuned(NamedTuple):
-    best: Tried
+    plans: Sequence[Plan]
+    """The most promising first."""
     measurements: int
     interrupted: bool
+    root_may_win: bool
 
 
 def checked_root(program: Program, meter: Meter) -> Measurement:
     root = meter.root(program).result()
     if root.status == "crash":  # something else may have killed the worker
         root = meter.root(program).result()
-    return _passed(root)
+    return passed(root)
 
 
-def compared(program: Program, plans: Sequence[Plan], meter: Meter, threads: int, budget_seconds: float) -> Tried:
-    """The first of `plans` that passes its check, or the root if that is as fast or none passes."""
+def chosen(program: Program, tuned: Tuned, meter: Meter, threads: int, budget_seconds: float) -> Tried:
+    """The first plan that passes its check, or the root if that is as fast or none passes."""
     root = Plan.of(program)
     seconds = min(max(BRIEF_SECONDS, _COMPARING_SHARE * budget_seconds), PAIRED_SECONDS)
-    for plan in (plan for plan in plans if plan.schedule.steps):
-        found = meter.compare(plan, threads, seconds).result()
-        if found.status == "crash":
-            found = meter.compare(plan, threads, seconds).result()
-        if not found.root_ns:  # the failure is the root's
-            return Tried(root, _passed(found))
+
+    def measured(plan: Plan) -> Measurement:
+        if tuned.root_may_win:
+            return meter.compare(plan, threads, seconds).result()
+        return meter.submit(plan, threads, afresh=True, with_root=False).result()
+
+    for plan in (plan for plan in tuned.plans if plan.schedule.steps):
+        if (found := measured(plan)).status == "crash":
+            found = measured(plan)
         if not found.time_ns:
-            warnings.warn(f"the chosen schedule fails, and is dropped: {found.detail}", stacklevel=4)
-        elif found.time_ns < found.root_ns:
+            checked_root(program, meter)  # the failure may be the program's own
+            warnings.warn(f"the chosen schedule fails, and is dropped: {found.detail}", stacklevel=3)
+        elif not found.root_ns or found.time_ns < found.root_ns:
             return Tried(plan, found)
         else:
             return Tried(root, replace(found, time_ns=found.root_ns, spread=(1.0, 1.0)))
-    return Tried(root, _passed(meter.compare(root).result()))
+    return Tried(root, passed(meter.compare(root).result()))
 
 
-def _passed(root: Measurement) -> Measurement:
-    if root.status != "ok":
-        raise (WorkerError if root.status == "crash" else ProgramError)(root.detail)
-    return root
+def passed(measurement: Measurement) -> Measurement:
+    if measurement.status != "ok":
+        raise (WorkerError if measurement.status == "crash" else ProgramError)(measurement.detail)
+    return measurement

@@ -9,14 +9,14 @@ from tqdm import tqdm
 
 from mlir_rl.search.driver import Budget
 
-Report = Callable[[int, float], None]
-"""Takes how many schedules have been tried, and the best speedup so far."""
+Report = Callable[[int, float | None], None]
+"""Takes how many schedules have been tried, and the best speedup so far if the root has been timed."""
 
 
 @contextmanager
 def progress_bar(title: str, budget: Budget, shown: bool) -> Iterator[Report]:
-    def report(count: int, speedup: float) -> None:
-        bar.set_postfix_str(f"{count} tried, best {speedup:.2f}x", refresh=False)
+    def report(count: int, speedup: float | None) -> None:
+        bar.set_postfix_str(f"{count} tried" + (f", best {speedup:.2f}x" if speedup else ""), refresh=False)
         share = max((time.monotonic() - budget.started) / (budget.seconds or 1), count / budget.measurements)
         bar.update(min(1.0, share) - bar.n)
 

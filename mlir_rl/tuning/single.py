@@ -2,22 +2,25 @@
 
 import math
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from mlir_rl.env.actions import default_menu
+from mlir_rl.cost.estimate import estimated_cycles
 from mlir_rl.ir.program import Program
 from mlir_rl.measure.meter import Meter
 from mlir_rl.schedule.schedule import Plan
 from mlir_rl.schedule.transformation import Menu
 from mlir_rl.search.driver import Budget, Method, Search, Tried, remembered
-from mlir_rl.search.evolution import Population
+from mlir_rl.search.evolution import SAMPLES, Population
 from mlir_rl.search.space import Guide, Space
-from mlir_rl.tuning.outcome import Tuned, compared
+from mlir_rl.store import Store
+from mlir_rl.tuning.outcome import Tuned, checked_root
 from mlir_rl.tuning.progress import Report
 
 _FINALISTS = 5
 _COMPARING_SECONDS = 0.8
-_FIRST_GUESS = Budget(seconds=0.3)
+_HOPELESS_OVER_GUESS = 3
+_ROOT_CYCLES_PER_BUDGET_SECOND = 1e6
 _DOUBTFUL_OVER_GUESS = 2
 """A cached schedule that looks this much slower than the first guess may be a leftover of some random episode."""
 
@@ -29,60 +32,64 @@ class Setting:
     method: Method
     seed: int
     guide: Guide | None
+    guesses: Store
 
     def space(self, program: Program) -> Space:
         return Space(program, self.menu, self.seed, self.meter.machine_for(program), self.guide)
 
 
 def tune_whole(program: Program, setting: Setting, budget: Budget, report: Report) -> Tuned:
-    meter, threads = setting.meter, setting.menu.threads
+    meter, space = setting.meter, setting.space(program)
+    guess = first_guess(space, samples=0)
+    if with_root := _root_may_win(space, guess, budget):
+        checked_root(program, meter)
     searching = replace(budget, seconds=_searching_seconds(budget.seconds))
-    search = Search(setting.space(program), meter, searching, lambda: report(search.count, search.speedup))
+    search = Search(space, meter, searching, lambda: report(search.count, search.speedup), with_root)
     try:
         search.recall()
         search.run(setting.method)
         if search.left_running:
             meter.close()
-        if not search.count:
-            guess(search, meter)
-        finalists = _finalists(search, meter, budget)
-        return Tuned(compared(program, finalists, meter, threads, budget.seconds), search.count, False)
+        plans = _finalists(search, meter, budget) if search.count else [guess]
+        return Tuned(plans, max(search.count, bool(plans and plans[0].schedule.steps)), False, with_root)
     except KeyboardInterrupt:
         meter.close()
-    try:
-        return Tuned(compared(program, [search.best.plan], meter, threads, 0), search.count, True)
-    except KeyboardInterrupt:
-        return Tuned(search.best, search.count, True)
+        return Tuned([search.best.plan if search.count else guess], search.count, True, with_root)
 
 
 def first_answer(program: Program, setting: Setting) -> Tuned:
-    """The best schedule in the cache, or else a guess. The root, which may be slow, runs in the comparison alone."""
+    """The best schedule in the cache, or else a guess."""
     meter, threads, space = setting.meter, setting.menu.threads, setting.space(program)
-    guessed = _first_guess(space)
-    candidates = {plan.schedule: plan for plan in (*remembered(program, meter, threads)[:1], guessed)}
+    guess, known = first_guess(space), remembered(space, meter)[:1]
+    candidates = {plan.schedule: plan for plan in (*known, guess)}
     plans, count = list(candidates.values()), int(any(schedule.steps for schedule in candidates))
-    if space.estimate(plans[0]) > _DOUBTFUL_OVER_GUESS * space.estimate(guessed):
-        futures = {schedule: meter.submit(plan, threads) for schedule, plan in candidates.items()}
+    if best_known(space, guess, known) is not plans[0] and len(plans) > 1:
+        futures = {schedule: meter.submit(plan, threads, with_root=False) for schedule, plan in candidates.items()}
         plans.sort(key=lambda plan: futures[plan.schedule].result().time_ns or math.inf)
         count = len(plans)
-    return Tuned(compared(program, plans, meter, threads, 0), count, False)
+    return Tuned(plans, count, False, _root_may_win(space, guess, Budget(0)))
 
 
-def guess(search: Search, meter: Meter) -> None:
-    """Measure one likely schedule, whatever is left of the budget."""
-    for plan in search.untried([_first_guess(search.space)]):
-        search.record(plan, meter.submit(plan, search.space.menu.threads).result())
+def best_known(space: Space, guess: Plan, known: Sequence[Plan]) -> Plan:
+    """The first of the cache's schedules, unless it is doubtful, or was tuned for one thread and looks slower."""
+    if not known:
+        return guess
+    margin = 1 if guess.state.parallel and not known[0].state.parallel else _DOUBTFUL_OVER_GUESS
+    return known[0] if space.estimate(known[0]) <= margin * space.estimate(guess) else guess
 
 
-def _first_guess(space: Space) -> Plan:
-    population, shown = Population(space), default_menu()
+def first_guess(space: Space, samples: int = SAMPLES) -> Plan:
+    population = Population(space)
+    population.sketch(few=True)
     if space.guide:
-        population.consult(space.guide)
-    # A policy passes over an op with more loops than it can be shown.
-    if not space.guide or any(len(nest.tile) > shown.max_loops for nest in space.root.state.nests.values()):
-        for number in replace(_FIRST_GUESS, started=time.monotonic()).timed_range(1000, 1):
-            population.breed(number)
+        population.consult(space.guide, samples)
     return population.best()
+
+
+def _root_may_win(space: Space, guess: Plan, budget: Budget) -> bool:
+    """A root can take minutes, so it runs only if it looks about as fast as the guess, or costs next to nothing."""
+    root, other = (estimated_cycles(plan.state, space.target) for plan in (space.root, guess))
+    return root < _HOPELESS_OVER_GUESS * other or root < _ROOT_CYCLES_PER_BUDGET_SECOND * budget.seconds
 
 
 def _searching_seconds(budget: float) -> float:
@@ -99,7 +106,7 @@ def _finalists(search: Search, meter: Meter, budget: Budget) -> list[Plan]:
         if budget.seconds_left < max(3 * longest, _COMPARING_SECONDS):
             break
         start = time.monotonic()
-        timed.append(Tried(plan, meter.submit(plan, search.space.menu.threads, afresh=True).result()))
+        timed.append(Tried(plan, meter.submit(plan, search.space.menu.threads, afresh=True, with_root=False).result()))
         longest = max(longest, time.monotonic() - start)
     passed = [each for each in timed if each.time_ns < math.inf]
     return [each.plan for each in sorted(passed, key=lambda each: each.time_ns)] + plans[len(timed) :]

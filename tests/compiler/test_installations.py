@@ -31,7 +31,7 @@ for combiner in ("maximumf", "minimumf", "maxnumf", "addf"):
     body = ["arith.cmpf ogt, %a, %b", "arith.select %t0, %b, %c", "arith.mulf %t1, %c", f"arith.{combiner} %out, %t2"]
     program = Program.from_text(build.text(build.generic("a,a,->", [a, b, k], start, body)))
     plan = Plan.of(program, Schedule.parse("operation_0: vectorize(d0=2)"))
-    print(bool(executable.Executable(plan.state, Target(machine))))
+    print(bool(executable.Executable(plan, Target(machine))))
 """
 ON_TWO_THREADS = """
 import ctypes, os, sys

@@ -16,7 +16,7 @@ from mlir_rl.compiler.buffers import aligned_empty
 from mlir_rl.compiler.executable import Executable
 from mlir_rl.ir.builder import Builder
 from mlir_rl.machine import Target, host
-from mlir_rl.schedule.state import State
+from mlir_rl.schedule.schedule import Plan
 from tests.support import arguments_for, assert_close, hazard
 
 PROGRAM = Program.from_text(operators.matmul(24, 20, 48, accumulate=True).source, name="mine")
@@ -151,7 +151,7 @@ def test_a_dropped_kernel_frees_its_workspace_at_once():
 
 def test_a_bound_call_keeps_its_code_and_buffers_alive():
     program = Program.from_text(operators.matmul(24, 20, 48).source)
-    executable, result = Executable(State.start(program), Target(host())), aligned_empty((24, 48), np.dtype(np.float32))
+    executable, result = Executable(Plan.of(program), Target(host())), aligned_empty((24, 48), np.dtype(np.float32))
     run = executable.bind([A.copy(), B.copy(), result, aligned_empty([executable.workspace_bytes])]).run
     del executable
     gc.collect()

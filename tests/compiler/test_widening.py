@@ -3,6 +3,7 @@ import pytest
 
 import mlir_rl
 from mlir_rl import Program
+from mlir_rl.benchmarks import operators
 from mlir_rl.ir.signature import DTYPES
 from tests.support import random_plan
 
@@ -57,3 +58,10 @@ def test_random_schedules_round_once(element, terms):
     program = matmul(element, terms)
     for seed in range(12):
         assert_rounded_once(program, random_plan(program, seed, 2).schedule, threads=2)
+
+
+def test_a_generated_function_may_call_the_routines_that_convert_half_floats():
+    program = operators.matmul(5, 7, 9, "bf16").program
+    a, b = (np.ones(each.shape, each.dtype) for each in program.signature.arguments)
+    kernel = mlir_rl.compile(program, "operation_1: tile(d0=2); operation_0: tile(d0=3)")
+    np.testing.assert_array_equal(kernel(a, b).astype(np.float32), np.full((5, 9), 7))

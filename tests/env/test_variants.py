@@ -4,6 +4,7 @@ import pytest
 
 import mlir_rl
 from mlir_rl import MlirRLError, Schedule
+from mlir_rl.schedule.actions import CUSTOM
 from tests.support import FIXTURES, HAZARDS, arguments_for, assert_close
 
 
@@ -82,3 +83,13 @@ def test_a_new_action_is_masked_exactly_and_is_recorded_as_built_in_steps(matmul
 def test_a_new_action_cannot_take_a_built_in_name():
     with pytest.raises(MlirRLError, match="taken"):
         type("Mine", (mlir_rl.Action,), {"name": "tile"})
+
+
+def test_an_action_of_the_first_release_keeps_a_name_that_was_built_in_later(matmul_file, monkeypatch):
+    monkeypatch.setitem(CUSTOM, "layout", None)  # so that it is removed afterwards
+    type("Mine", (Quarter,), {"name": "layout"})
+    with gym.make("mlir_rl:MlirRL-v0", files=[matmul_file], actions=["layout"]) as env:
+        env.reset()
+        assert offered(env.unwrapped) == {"layout", "stop"}
+        env.unwrapped.apply("layout")
+        assert str(env.unwrapped.plan.schedule) == "v1; operation_1: tile(d0=6) interchange(d1, d0, d2)"

@@ -3,7 +3,7 @@ from itertools import product
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mlir_rl.ir.index import digit, loop_index, weighted_sum
+from mlir_rl.ir.index import Index, digit, loop_index, weighted_sum
 
 EXTENTS = (5, 7, 3)
 POINTS = list(product(*map(range, EXTENTS)))
@@ -44,3 +44,14 @@ def test_substituting_composes(outer, inner):
 def test_the_digits_of_a_number_join_up_again():
     x = loop_index(0)
     assert weighted_sum([(digit(x, 12, 0), 12), (digit(x, 4, 3), 4), (digit(x, 1, 4), 1)]) == x
+
+
+@given(st.lists(st.tuples(st.integers(1, 5), st.integers(0, 13)), min_size=1, max_size=3), *[st.integers(0, 9)] * 3)
+def test_a_simplified_digit_has_the_same_values(loops, offset, divisor, modulus):
+    extents, divisor = [extent for extent, _ in loops], divisor + 1
+    index = weighted_sum([(Index((), offset), 1), *((loop_index(n), stride) for n, (_, stride) in enumerate(loops))])
+    for point in product(*map(range, extents)):
+        at = {loop: Index((), value) for loop, value in enumerate(point)}
+        quotient = index.substitute(at).offset // divisor
+        for simple in (index.digit(divisor, modulus, extents), digit(index, divisor, modulus).simplified(extents)):
+            assert simple.substitute(at) == Index((), quotient % modulus if modulus else quotient)

@@ -26,9 +26,12 @@ def imported(name, change=lambda product: product):
 
 @pytest.mark.parametrize("name", ANSWERS)
 def test_rounding_passes_and_a_small_fault_does_not(name):
-    check_against_framework(mlir_rl.compile(imported(name)))
+    def check(program):
+        check_against_framework(mlir_rl.compile(program), program.load_example(), 0)
+
+    check(imported(name))
     with pytest.raises(MlirRLError, match=f"{name}: the kernel does not match PyTorch.* element"):
-        check_against_framework(mlir_rl.compile(imported(name, lambda product: product * np.float32(1.002))))
+        check(imported(name, lambda product: product * np.float32(1.002)))
 
 
 def test_optimize_reports_a_mismatch_as_an_error():

@@ -5,7 +5,10 @@ from mlir_rl import Program
 from mlir_rl.benchmarks import layers
 from mlir_rl.benchmarks.sources import select
 from mlir_rl.ir.builder import Builder
+from mlir_rl.machine import host
+from mlir_rl.schedule.schedule import Plan
 from mlir_rl.search.driver import Search
+from mlir_rl.search.structure import structured
 from mlir_rl.tuning.blocks import assemble, cut
 from tests.support import arguments_for, assert_close, random_plan, workers
 
@@ -27,21 +30,24 @@ def assert_is_perceptron(kernel):
 
 def test_equal_layers_are_one_block_and_its_schedule_fits_each():
     program = perceptron(5)
-    (block,) = cut(program)
-    assert [len(tags) for tags in block.places] == [4] * 5
+    (block,) = cut(structure := structured(program), host())
+    assert [len(tags) for tags in block.places] == [1] * 5
     for seed in range(4):
         schedule = random_plan(block.program, seed).schedule
-        whole = assemble(program, {block: schedule}).schedule
-        assert len(whole.steps) == 5 * len(schedule.steps)
+        whole = assemble(structure, {block: schedule}).schedule
+        assert len(whole.steps) == len(structure.schedule.steps) + 5 * len(schedule.steps)
         assert_is_perceptron(mlir_rl.compile(program, whole))
 
 
-def test_every_op_of_a_model_is_in_a_block_with_at_most_one_heavy_op():
+def test_every_nest_of_a_model_is_in_one_block_with_the_same_loops_and_operands():
     for benchmark in select("models"):
-        blocks = cut(benchmark.program)
-        assert sorted(tag for b in blocks for tags in b.places for tag in tags) == sorted(benchmark.program.operations)
+        blocks, nests = cut(structure := structured(benchmark.program), host()), structure.state.nests
+        assert sorted(tag for b in blocks for tags in b.places for tag in tags.values()) == sorted(nests)
         for block in blocks:
-            assert sum(op.family not in ("elementwise", "reduction") for op in block.program.operations.values()) <= 1
+            for own, tag in block.places[0].items():
+                cut_out, whole = Plan.of(block.program).state.nests[own].compute, nests[tag].compute
+                assert cut_out.extents == whole.extents
+                assert [each.strides for each in cut_out.reads] == [each.strides for each in whole.reads]
 
 
 def test_ops_on_memrefs_are_blocks_of_their_own():
@@ -50,9 +56,9 @@ def test_ops_on_memrefs_are_blocks_of_their_own():
     for _ in range(3):
         value = build.product("ij,jk->ik", [value, matrix], build.fill(build.argument(8, 8)))
     program = Program.from_text(build.text())
-    blocks = cut(program)
+    blocks = cut(structure := structured(program), host())
     assert [len(block.places) for block in blocks] == [3, 3]
-    plan = assemble(program, {block: random_plan(block.program, 1).schedule for block in blocks})
+    plan = assemble(structure, {block: random_plan(block.program, 1).schedule for block in blocks})
     value, matrix, *_ = arguments = arguments_for(program)
     assert_close(mlir_rl.compile(program, plan.schedule)(*arguments)[-1], value @ matrix @ matrix @ matrix)
 

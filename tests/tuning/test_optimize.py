@@ -19,8 +19,9 @@ from mlir_rl.measure.pool import LocalPool
 from mlir_rl.measure.promises import done, then
 from mlir_rl.schedule.schedule import Plan, Schedule
 from mlir_rl.search.driver import Search
+from mlir_rl.search.space import Space
 from mlir_rl.tuning.optimize import guide_for
-from mlir_rl.tuning.single import Setting, _first_guess
+from mlir_rl.tuning.single import first_guess
 from tests.support import arguments_for, assert_close, command, menu, refusal, workers
 
 PROGRAM = operators.matmul(61, 100, 90).program
@@ -113,8 +114,8 @@ def test_no_budget_keeps_what_was_tuned_even_under_another_toolchain(cache_dir):
 def test_a_first_answer_schedules_an_op_that_the_policy_cannot_see():
     dims = "abcdefghijklmn"
     program = mlir_rl.from_einsum(f"{dims},{dims}->{dims}", dict.fromkeys(dims, 2))
-    space = Setting(Meter(), replace(menu(), max_loops=16), None, 0, guide_for("guided", None)).space(program)
-    assert _first_guess(space).schedule.steps
+    space = Space(program, replace(menu(), max_loops=16), 0, host(), guide_for("guided", None))
+    assert first_guess(space).schedule.steps
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,9 @@
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import lru_cache
+from dataclasses import dataclass
 from typing import Self
 
 from mlir_rl.errors import ScheduleError
-from mlir_rl.ir.compute import Compute
-from mlir_rl.ir.expr import Access, Expr, rewrite, substitute_loops
-from mlir_rl.ir.index import Index
+from mlir_rl.ir.fusion import inlined, loop_map, reads_of, with_epilogue
 from mlir_rl.schedule.actions.flatten import TOUCHED
 from mlir_rl.schedule.nest import Nest
 from mlir_rl.schedule.state import State
@@ -45,16 +42,18 @@ class Fuse(Transformation):
         nest = state.nest
         if producer.confined:
             return f"{producer.tag} is already computed tile by tile"
-        reads = len(_reads_of(nest.compute, producer.compute))
+        reads = len(reads_of(nest.compute, producer.compute))
         if len(nest.compute.nodes) + reads * len(producer.compute.nodes) > MAX_FUSED_NODES:
             return f"the fused body would have more than {MAX_FUSED_NODES} ops"
         if not producer.compute.updates:
-            return None
+            is_plain = all(output.is_plain for output in producer.compute.outputs)
+            return None if is_plain else f"{producer.tag} writes blocks or several elements at a time"
         if nest.compute.updates:
             return "both ops are reductions"
         if state.readers_of(producer) != frozenset([nest.tag]):
             return f"{producer.tag} is a reduction that other ops use too"
-        if _loop_map(nest.compute, producer.compute) is None:
+        loops = loop_map(nest.compute, producer.compute, nest.folded)
+        if loops is None or any(loops[loop].loop is None for loop in nest.bound_loops):
             return f"the op does not read each element of {producer.tag} exactly once"
         return None
 
@@ -87,55 +86,17 @@ class Fuse(Transformation):
         if producer.compute.updates:
             fused = _as_epilogue(state, producer)
         else:
-            fused = nest.computing(_inlined(nest.compute, producer.compute))
+            fused = nest.computing(inlined(nest.compute, producer.compute))
         unused = state.readers_of(producer) == frozenset([nest.tag])
         return state.rewired([fused._replace(fused=(*nest.fused, producer.tag))], [producer.tag] if unused else [])
 
 
-def _reads_of(consumer: Compute, producer: Compute) -> dict[Access, int]:
-    """Each access to a result of `producer`, with that result's number."""
-    numbers = {output.tensor: number for number, output in enumerate(producer.outputs)}
-    return {access: numbers[access.tensor] for access in consumer.reads if access.tensor in numbers}
-
-
-@lru_cache(maxsize=4096)
-def _inlined(consumer: Compute, producer: Compute) -> Compute:
-    values: dict[Expr, Expr] = {}
-    for access, number in _reads_of(consumer, producer).items():
-        pairs = zip(producer.outputs[number].indices, access.indices, strict=True)
-        loops = {written.loop: read for written, read in pairs if written.loop is not None}
-        (values[access],) = substitute_loops([producer.results[number]], loops)
-    return consumer.rewritten(lambda node: values.get(node, node))
-
-
-@lru_cache(maxsize=4096)
-def _loop_map(consumer: Compute, producer: Compute) -> dict[int, Index] | None:
-    """The consumer's loops in terms of the producer's, if the two correspond one to one."""
-    wanted = {loop for loop, extent in enumerate(consumer.extents) if extent > 1}
-    maps = []
-    for access, number in _reads_of(consumer, producer).items():
-        dims = zip(access.indices, producer.outputs[number].indices, access.tensor.shape, strict=True)
-        pairs = [(read.loop, written) for read, written, size in dims if size > 1]
-        maps.append({loop: written for loop, written in pairs if loop is not None})
-        if len(maps[-1]) < len(pairs) or maps[-1].keys() != wanted or maps[-1] != maps[0]:
-            return None
-    return maps[0]
-
-
-@lru_cache(maxsize=4096)
-def _with_epilogue(consumer: Compute, producer: Compute) -> Compute:
-    loops = _loop_map(consumer, producer)
-    assert loops is not None
-    moved = consumer.substitute(loops, producer.loops)
-    values: dict[Expr, Expr] = {access: producer.results[n] for access, n in _reads_of(moved, producer).items()}
-    return replace(producer, outputs=moved.outputs, results=rewrite(moved.results, lambda node: values.get(node, node)))
-
-
 def _as_epilogue(state: State, producer: Nest) -> Nest:
     nest = state.nest
-    fused = Nest.of(nest.source, _with_epilogue(nest.compute, producer.compute), nest.helper)
+    fused = Nest.of(nest.source, with_epilogue(nest.compute, producer.compute), nest.helper)
+    fused = fused._replace(folded=nest.folded, helped=nest.helped)
     if nest.site is None:
         return fused
-    loops = _loop_map(nest.compute, producer.compute) or {}
+    loops = loop_map(nest.compute, producer.compute, nest.folded) or {}
     binding = tuple(each._replace(loop=own) for each in nest.site.binding for own in loops[each.loop].loops)
     return fused.confined_to(nest.site._replace(binding=binding), state.nests[nest.site.host])

@@ -69,7 +69,10 @@ def _site(state: State, producer: Nest) -> Site | str:
     agreed = [set.intersection(*found) for found in candidates.values()]
     if not all(agreed):
         return f"tiles would overlap in {producer.tag}: each tiled loop must index it directly, or by whole rows"
-    return Site(*place, tuple(sorted(map(min, agreed))))
+    bound = tuple(sorted(map(min, agreed)))
+    if any(each.loop in packing.access.loops for each in bound for packing in producer.packings):
+        return f"{producer.tag} packs the whole of an input, which these tiles would cut"
+    return Site(*place, bound)
 
 
 def _bindings(reader: BoundLoop, extent: int, read: Access, written: Access) -> Iterator[BoundLoop]:

@@ -10,6 +10,7 @@ from mlir_rl.schedule.state import State
 from mlir_rl.schedule.transformation import Choice, Decisions, Menu, Stage, Transformation, parse_number, require
 
 MAX_PACKED_BYTES = 64 << 20
+MAX_KEPT_BYTES = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -32,16 +33,16 @@ class Pack(Transformation):
 
     @classmethod
     def decide(cls, state: State, menu: Menu) -> Decisions[Self]:
-        inputs = enumerate(state.nest.compute.inputs[: menu.max_operands])
-        return cls((yield Choice("operand", tuple(n for n, access in inputs if not _refusal(state, access)))))
+        inputs, any_constant = enumerate(state.nest.compute.inputs[: menu.max_operands]), menu.feature_version > 1
+        offers = (n for n, access in inputs if not _refusal(state, access, any_constant and _is_once(state, access)))
+        return cls((yield Choice("operand", tuple(offers))))
 
     def answer(self, choice: Choice, state: State) -> int:
         return self.operand
 
     def apply(self, state: State) -> State:
         nest, access = state.nest, input_at(state.nest, self.operand)
-        require(_refusal(state, access))
-        once = not nest.bands and not nest.confined and access.tensor in state.program.constants
+        require(_refusal(state, access, once := _is_once(state, access)))
         return state.with_nest(nest._replace(packings=(*nest.packings, Packing(access, len(nest.bands), once))))
 
 
@@ -52,7 +53,12 @@ def input_at(nest: Nest, number: int) -> Access:
     return inputs[number]
 
 
-def _refusal(state: State, access: Access) -> str | None:
+def _is_once(state: State, access: Access) -> bool:
+    return not state.nest.bands and not state.nest.confined and access.tensor in state.program.constants
+
+
+def _refusal(state: State, access: Access, is_free: bool) -> str | None:
+    """A copy that is free pays even if it is read once, since it is then read in the order of memory."""
     nest, producer = state.nest, state.producer_of(access.tensor)
     if producer and producer.site and producer.site.host == nest.tag and producer.site.level > len(nest.bands):
         return f"{producer.tag} computes that input inside a smaller tile"
@@ -61,8 +67,8 @@ def _refusal(state: State, access: Access) -> str | None:
     elements = math.prod([nest.tile[loop] for loop in access.loops])
     if elements == 1:
         return "the tile reads one element of that input"
-    if elements == math.prod(nest.tile):
+    if elements == math.prod(nest.tile) and not (is_free and nest.compute.updates):
         return "the tile reads each element of that input once, so a copy gains nothing"
-    if elements * element_bytes(access.type) > MAX_PACKED_BYTES:
-        return f"the copy would take more than {MAX_PACKED_BYTES >> 20} MiB: tile the op first"
+    if elements * element_bytes(access.type) > (most := MAX_KEPT_BYTES if is_free else MAX_PACKED_BYTES):
+        return f"the copy would take more than {most >> 20} MiB: tile the op first"
     return None

@@ -16,7 +16,8 @@ MAX_DISTANCE = 64
 class Prefetch(Transformation):
     """Before each register tile, ask the cache for what it will read of an input `distance` tiles later.
 
-    The distance counts steps of the innermost loop that moves through that input.
+    The distance counts steps of the innermost loop that moves through that input. Where several register tiles
+    pass over one panel of weights that are packed once, each fetches a share of the next panel instead.
     """
 
     name = "prefetch"

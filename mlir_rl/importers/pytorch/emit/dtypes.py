@@ -4,7 +4,6 @@ import math
 from typing import Any
 
 import ml_dtypes
-import numpy as np
 import torch
 from numpy.typing import NDArray
 
@@ -46,7 +45,7 @@ def literal(number: Number, dtype: torch.dtype) -> str:
 
 
 def to_numpy(tensor: torch.Tensor) -> NDArray[Any]:
-    """A copy, so that a program keeps its values when the module is trained further."""
+    """A copy, so that a program keeps its values when the module is trained further. PyTorch aligns it."""
     if tensor.dtype == torch.bfloat16:
         return to_numpy(tensor.detach().view(torch.int16)).view(ml_dtypes.bfloat16)
-    return np.array(tensor.numpy(force=True), order="C")
+    return tensor.detach().clone(memory_format=torch.contiguous_format).numpy(force=True)
