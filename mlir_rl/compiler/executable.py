@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mlir_rl.compiler import openmp
-from mlir_rl.compiler.buffers import Array, aligned_empty
+from mlir_rl.compiler.buffers import Array
 from mlir_rl.compiler.builtins import half_types
 from mlir_rl.compiler.faults import Faults
 from mlir_rl.compiler.groups import groups_of
@@ -75,8 +75,8 @@ class Executable:
 
     @cached_property
     def kept(self) -> Array:
-        (kept := aligned_empty([self.kept_bytes])).fill(0)
-        return kept
+        memory = np.zeros(self.kept_bytes + ALIGNMENT, np.uint8)
+        return memory[-memory.ctypes.data % ALIGNMENT :][: self.kept_bytes]
 
     def bind(self, buffers: Sequence[Array | None]) -> BoundCall:
         """To the signature's buffers and the workspace, all dense. Buffers given as None are left open.

@@ -15,7 +15,7 @@ WINDOW = 3
 POINTS = {2: ("1",), 4: ("3/4", "3/2"), 6: ("1", "2", "1/2")}
 """For each size of tile. Each stands for itself and its negative, and 0 and infinity are added."""
 
-Row = Sequence[Fraction]
+Row = Sequence[float]
 Map = Callable[[Sequence[Expr]], list[Expr]]
 
 
@@ -37,16 +37,14 @@ def transforms(tile: int) -> Transforms:
     filter_ = [[point**power / scales[point] for power in range(WINDOW)] for point in points]
     filter_.append([Fraction(power == WINDOW - 1) for power in range(WINDOW)])
 
+    powers = [[*(float(p**n) for p in positive), float(n == 0), float(n == tile - 1)] for n in range(tile)]
+
     def result(values: Sequence[Expr]) -> list[Expr]:
         pairs = list(zip(values[1:-1:2], values[2:-1:2], strict=True))
         halves = [[_apply(op, *pair) for pair in pairs] for op in ("addf", "subf")]
-        ends = [[Fraction(power == each) for each in (0, tile - 1)] for power in range(tile)]
-        return [
-            _sum([*(point**power for point in positive), *ends[power]], [*halves[power % 2], values[0], values[-1]])
-            for power in range(tile)
-        ]
+        return [_sum(row, [*halves[power % 2], values[0], values[-1]]) for power, row in enumerate(powers)]
 
-    return Transforms(lambda values: _paired(image, values), lambda values: _paired(filter_, values), result)
+    return Transforms(_paired(image), _paired(filter_), result)
 
 
 def along_both_axes(transform: Map, rows: Sequence[Sequence[Expr]]) -> list[list[Expr]]:
@@ -63,15 +61,22 @@ def _polynomial(roots: Sequence[Fraction]) -> list[Fraction]:
     return coefficients
 
 
-def _paired(rows: Sequence[Row], values: Sequence[Expr]) -> list[Expr]:
+def _paired(rows: Sequence[Sequence[Fraction]]) -> Map:
     """The rows of a point and of its negative share their even and their odd terms."""
-    results = [_sum(rows[0], values)]
+    (first, last), pairs = (list(map(float, row)) for row in (rows[0], rows[-1])), []
     for plus, minus in zip(rows[1:-1:2], rows[2:-1:2], strict=True):
         even, odd = ([(a + sign * b) / 2 for a, b in zip(plus, minus, strict=True)] for sign in (1, -1))
         scale = next(each for each in reversed(odd) if each)  # it costs nothing in the last two sums
-        halves = [_sum(even, values), _sum([each / scale for each in odd], values)]
-        results += (_sum([Fraction(1), sign * scale], halves) for sign in (1, -1))
-    return [*results, _sum(rows[-1], values)]
+        pairs.append((list(map(float, even)), [float(each / scale) for each in odd], float(scale)))
+
+    def transform(values: Sequence[Expr]) -> list[Expr]:
+        results = [_sum(first, values)]
+        for even, odd, scale in pairs:
+            halves = [_sum(even, values), _sum(odd, values)]
+            results += (_sum([1, sign * scale], halves) for sign in (1, -1))
+        return [*results, _sum(last, values)]
+
+    return transform
 
 
 def _sum(coefficients: Row, values: Sequence[Expr]) -> Expr:
@@ -84,8 +89,8 @@ def _sum(coefficients: Row, values: Sequence[Expr]) -> Expr:
     return total
 
 
-def _scaled(coefficient: Fraction, value: Expr) -> Expr:
-    constant = Constant(f"{float(coefficient):.17e} : {value.type}", value.type)
+def _scaled(coefficient: float, value: Expr) -> Expr:
+    constant = Constant(f"{coefficient:.17e} : {value.type}", value.type)
     return value if coefficient == 1 else _apply("mulf", value, constant)
 
 
