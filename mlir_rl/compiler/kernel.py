@@ -15,6 +15,7 @@ from mlir_rl.compiler.direct_call import Call, as_numpy, as_tensor, direct_call,
 from mlir_rl.compiler.executable import BoundCall, Executable
 from mlir_rl.compiler.workspace import ALIGNMENT
 from mlir_rl.errors import KernelError, MlirRLError
+from mlir_rl.ir.paging import page_out
 from mlir_rl.ir.program import Program
 from mlir_rl.ir.signature import Buffer
 from mlir_rl.machine import Target, host
@@ -63,6 +64,7 @@ class _Caller:
         self._warned = False
         if executable.kept_bytes and "scf.while" not in kernel.program.kernel_code:  # on zeros, that might never end
             self._pack_weights()
+            page_out(self._weights)
 
     def _pack_weights(self) -> None:
         """A first call does that, so one is made now, on zeros and in a workspace of its own."""

@@ -13,6 +13,7 @@ from mlir_rl.ir.bindings import body_of, create, fresh_context, parse, run_passe
 from mlir_rl.ir.convention import WEIGHT_NAME
 from mlir_rl.ir.entry import isolate_entry
 from mlir_rl.ir.harness import strip_harness
+from mlir_rl.ir.paging import snapshot
 from mlir_rl.ir.program import Program
 from mlir_rl.ir.weights import Example, example_arrays
 
@@ -33,7 +34,7 @@ def tidied(lowered: Lowered, name: str, origin: str, passes: str = "") -> Progra
             _drop_unused_results(op)
         run_passes(module, "canonicalize")
         code = str(module)
-    stored = {**weights, **example_arrays(lowered.example and Example(*lowered.example))}
+    stored = {**snapshot(weights), **example_arrays(lowered.example and Example(*lowered.example))}
     return replace(Program.from_text(code, "main", origin), name=name, weight_source=stored)
 
 

@@ -1,6 +1,7 @@
 """What a call changes becomes a result or a refusal, and importing changes nothing."""
 
 import dataclasses
+import pickle
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ import mlir_rl
 from mlir_rl import MlirRLError
 from mlir_rl.importers.pytorch.files import from_export_file
 from mlir_rl.importers.pytorch.state import default_dtype
+from mlir_rl.ir import paging
 
 
 @dataclasses.dataclass
@@ -123,3 +125,14 @@ def test_importing_works_in_a_back_end_of_torch_compile_and_keeps_its_cache():
             torch.testing.assert_close(compiled(x), module(x))
             mlir_rl.from_torch(module, x)
     assert len(kernels) == 1
+
+
+def test_weights_that_are_kept_in_a_file_outlive_packing_training_and_pickling(monkeypatch):
+    monkeypatch.setattr(paging, "LEAST_BYTES", 0)
+    module, x = torch.nn.Linear(40, 48).requires_grad_(False), torch.randn(5, 40)
+    program, expected = mlir_rl.from_torch(module, x), module(x)
+    assert not any(each.flags.owndata for name, each in program.load_weights().items() if name[0] != "/")
+    module.weight += 1
+    module.bias += 1
+    for each in (program, program, pickle.loads(pickle.dumps(program))):
+        torch.testing.assert_close(mlir_rl.compile(each, "operation_1: pack(1) vectorize(d1=8)")(x), expected)

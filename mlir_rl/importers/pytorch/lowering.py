@@ -69,7 +69,7 @@ def lower(
         return lowered
     try:
         inputs = [copy_of(each) for each in examples]
-        arguments = tuple(map(to_numpy, inputs))
+        arguments = tuple(to_numpy(copy_of(each)) for each in inputs)
         results = [*eager(*inputs), *(inputs[number] for number in traced.overwritten)]
     except ProgramError:
         raise
@@ -81,7 +81,7 @@ def lower(
     got, wanted = ([f"{each.dtype} {list(each.shape)}" for each in side] for side in (traced_results, results))
     if got != wanted:
         raise ProgramError(f"{origin}: PyTorch gives {', '.join(wanted)}, but {', '.join(got)} when it traces")
-    return lowered._replace(example=(arguments, tuple(map(to_numpy, results))))
+    return lowered._replace(example=(arguments, tuple(to_numpy(copy_of(each)) for each in results)))
 
 
 def _refuse_random_ops(traced: Trace, origin: str) -> None:

@@ -45,7 +45,7 @@ def literal(number: Number, dtype: torch.dtype) -> str:
 
 
 def to_numpy(tensor: torch.Tensor) -> NDArray[Any]:
-    """A copy, so that a program keeps its values when the module is trained further. PyTorch aligns it."""
+    """It may share the tensor's memory."""
     if tensor.dtype == torch.bfloat16:
         return to_numpy(tensor.detach().view(torch.int16)).view(ml_dtypes.bfloat16)
-    return tensor.detach().clone(memory_format=torch.contiguous_format).numpy(force=True)
+    return tensor.numpy(force=True)

@@ -1,0 +1,44 @@
+"""Keeping large weights in an unnamed file, so that those which a kernel has packed need not stay in memory."""
+
+import mmap
+import tempfile
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mlir_rl.ir.weights import Weights
+
+LEAST_BYTES = 16 << 20
+
+
+class _Pages(mmap.mmap):
+    """Ours, and shared with its file, so that dropping pages loses nothing."""
+
+
+def snapshot(weights: Weights) -> Weights:
+    """Dense copies, so that a program keeps its values when its model is trained further."""
+    if sum(each.nbytes for each in weights.values()) >= LEAST_BYTES:
+        with suppress(OSError):  # without room for the file, they only take more memory
+            return _in_file(weights)
+    return {name: np.array(array, order="C") for name, array in weights.items()}
+
+
+def _in_file(weights: Weights) -> Weights:
+    offsets = {}
+    with tempfile.TemporaryFile() as file:
+        for name, array in weights.items():
+            offsets[name] = file.seek(-file.tell() % mmap.PAGESIZE, 1)
+            file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+        file.flush()
+        pages = _Pages(file.fileno(), 0)
+    return {name: np.ndarray(each.shape, each.dtype, pages, offsets[name]) for name, each in weights.items()}
+
+
+def page_out(arrays: Iterable[NDArray[Any]]) -> None:
+    """Those that are read again come back by themselves."""
+    for pages in {id(each.base): each.base for each in arrays}.values():
+        if isinstance(pages, _Pages):
+            pages.madvise(mmap.MADV_DONTNEED)
