@@ -13,6 +13,7 @@ from mlir_rl.machine import Target
 from mlir_rl.schedule.state import State
 
 CALL_CYCLES = 1000
+CYCLES_PER_NS = 3
 MOST_CORRECTION = 4.0
 """The logarithm of the largest factor by which the model changes a term of the estimate."""
 SHIPPED_PATH = Path(__file__).with_name("model.npz")

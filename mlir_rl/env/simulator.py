@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from mlir_rl.cost.model import CostModel, shipped_model
+from mlir_rl.cost.model import CYCLES_PER_NS, CostModel, shipped_model
 from mlir_rl.errors import MlirRLError
 from mlir_rl.machine import Machine, Target, host
 from mlir_rl.measure.job import Measurement
@@ -26,7 +26,6 @@ MACHINES = {
 }
 HOST, RANDOM = "host", "random"
 _CACHE_KIB = ((32, 48), (256, 512, 1024, 1280, 2048), (8 << 10, 16 << 10, 32 << 10, 96 << 10))
-_CYCLES_PER_NS = 3
 
 
 class Simulator:
@@ -56,4 +55,4 @@ class Simulator:
         return Measurement("ok", time_ns, machine=target.machine, root_ns=root_ns, simulated=True)
 
     def _time_ns(self, state: State, target: Target) -> int:
-        return round(self._model.cycles(state, target) / _CYCLES_PER_NS)
+        return round(self._model.cycles(state, target) / CYCLES_PER_NS)

@@ -29,9 +29,14 @@ done:
 
 def evict(arrays: Sequence[Array]) -> None:
     """It does nothing on a CPU without x86's `clflushopt`."""
-    if "clflushopt" in cpus.cpuinfo(0).get("flags", "").split():
-        for array in (each for each in arrays if each.size):
+    for array in arrays:
+        if array.size and _can_flush():
             _flush()[1](array.ctypes.data, array.nbytes)
+
+
+@cache
+def _can_flush() -> bool:
+    return "clflushopt" in cpus.cpuinfo(0).get("flags", "").split()
 
 
 @cache

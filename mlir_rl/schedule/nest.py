@@ -101,8 +101,9 @@ class Nest(NamedTuple):
         bound = self.bound_loops
         tile = tuple(self.tile[loop] if loop in bound else extent for loop, extent in enumerate(compute.extents))
         fresh = Nest.of(self.source, compute, self.helper)
-        history = {"fused": self.fused, "folded": self.folded, "helped": self.helped}
-        return fresh._replace(site=self.site, tile=tile, outer_tile=tile, **history)  # type: ignore[arg-type]
+        return fresh._replace(
+            site=self.site, fused=self.fused, folded=self.folded, helped=self.helped, tile=tile, outer_tile=tile
+        )
 
     @property
     def untouched(self) -> bool:

@@ -115,8 +115,8 @@ def channels_of(program: Program) -> Channels:
     channels: dict[Tensor, int] = {}
 
     def note(access: Access, loop: int) -> None:
-        dims = [dim for dim, index in enumerate(access.indices) if index.loop == loop]
-        channels.update(dict.fromkeys([access.tensor] * len(dims[:1]), *dims[:1]))
+        if dims := [dim for dim, index in enumerate(access.indices) if index.loop == loop]:
+            channels[access.tensor] = dims[0]
 
     def known(tensor: Tensor) -> int | None:
         if tensor not in channels and isinstance(view := program.views.get(tensor), Join):

@@ -3,13 +3,12 @@
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 
-from mlir_rl.errors import ScheduleError
+from mlir_rl.cost.model import CYCLES_PER_NS
 from mlir_rl.ir.program import Program
 from mlir_rl.schedule.schedule import Plan, Schedule
-from mlir_rl.search.driver import Budget, Search, remembered
+from mlir_rl.search.driver import Budget, Search, known_plans, remembered
 from mlir_rl.search.structure import structured
 from mlir_rl.tuning.blocks import Block, assemble, cut
 from mlir_rl.tuning.outcome import Tuned
@@ -22,7 +21,6 @@ _TURN = 12
 _MANY = 10_000
 _CONCENTRATION = 0.8
 """Gains shrink as a search goes on, so a block's share of the budget grows more slowly than its share of the time."""
-_CYCLES_PER_NS = 3
 
 
 class _BlockSearch:
@@ -33,7 +31,7 @@ class _BlockSearch:
         self.recalled = self.search.count
         known = setting.meter.fastest(block.program, setting.menu.threads, _MANY, cut_off=True)
         self._seconds = _SECONDS_PER_MEASUREMENT * (1 + len(known))
-        self._guessed_ns = self.search.space.estimate(guess) / _CYCLES_PER_NS
+        self._guessed_ns = self.search.space.estimate(guess) / CYCLES_PER_NS
 
     @property
     def schedule(self) -> Schedule:
@@ -80,9 +78,8 @@ def _guess(block: Block, setting: Setting) -> Plan:
     """Guesses are stored, since a warm start has no time to make them again."""
     space = setting.space(block.program)
     text = setting.guesses.get(block.program.hash, lambda: str(first_guess(space, samples=0).schedule).encode())
-    guess = space.root
-    with suppress(ScheduleError):  # a later release may share this cache
-        guess = Plan.of(block.program, Schedule.parse(text.decode()))
+    known = known_plans(block.program, [(text.decode(), 0)])
+    guess = known[0][0] if known else space.root
     return best_known(space, guess, remembered(space, setting.meter))
 
 
