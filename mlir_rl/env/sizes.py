@@ -73,29 +73,23 @@ def _log_scale(counts: Column) -> Column:
     return np.minimum(np.maximum(np.log2(counts), 0), LOG_RANGE) / LOG_RANGE
 
 
-def _footprints(
-    compute: Compute, tile: Tile, loop: int, sizes: Column, whole: int
-) -> tuple[Column | float, Column | float, Column | float]:
+def _footprints(compute: Compute, tile: Tile, loop: int, sizes: Column, whole: int) -> tuple[Column | float, ...]:
     """The bytes of all operands; then the bytes and the cache sets of the largest input that grows with the loop."""
-    total: Column | float = 0.0
-    largest: Column | float = 1.0
-    crowding, along = largest, (sizes - 2) / max(1, whole - 3)
+    fixed, lines, inputs = 0.0, [], 0
     samples = [(*tile[:loop], size, *tile[loop + 1 :]) for size in (1, 2, max(3, whole - 1))]
-    for access in (*compute.outputs, *compute.inputs):
+    for number, access in enumerate((*compute.inputs, *compute.outputs)):
         if loop not in access.loops:
-            total += footprint(access, tile).bytes
+            fixed += footprint(access, tile).bytes
             continue
         # A footprint's length and its number of rows are each linear in a size, until rows join up.
-        least, first, second = [footprint(access, sample) for sample in samples]
-        run = _line(first.run, second.run, along, CACHE_LINE)
-        runs = _line(first.runs, second.runs, along, min(least.runs, second.runs))
-        own = run * runs
-        total += own
-        if access in compute.inputs:
-            sets = np.maximum(own, runs * math.gcd(second.gap, PAGE)) if second.gap else own
-            largest, crowding = np.maximum(largest, own), np.maximum(crowding, sets)
-    return total, largest, crowding
-
-
-def _line(start: float, end: float, along: Column, least: float) -> Column | float:
-    return max(start, least) if start == end else np.maximum(start + along * (end - start), least)
+        (_, least, _, _), (run, runs, _, _), (last_run, last_runs, gap, _) = [footprint(access, each) for each in samples]
+        pitch = math.gcd(gap, PAGE) if gap else 0
+        lines.append((run, runs, last_run - run, last_runs - runs, CACHE_LINE, min(least, last_runs), pitch))
+        inputs += number < len(compute.inputs)
+    table = np.array(lines, np.float32).reshape(-1, 7).T[..., None]
+    lengths, counts = np.maximum(table[:2] + table[2:4] * ((sizes - 2) / max(1, whole - 3)), table[4:6])
+    own = lengths * counts
+    if not inputs:
+        return fixed + own.sum(0), 1.0, 1.0
+    sets = np.maximum(own, counts * table[6])
+    return fixed + own.sum(0), own[:inputs].max(0), sets[:inputs].max(0)

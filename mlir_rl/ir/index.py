@@ -50,7 +50,7 @@ class Index(NamedTuple):
 
     @property
     def digits(self) -> tuple[tuple[Digit, int], ...]:
-        return tuple((term, coefficient) for term, coefficient in self.terms if isinstance(term, Digit))
+        return tuple([(term, coefficient) for term, coefficient in self.terms if isinstance(term, Digit)])
 
     @property
     def digit_loops(self) -> frozenset[int]:

@@ -132,15 +132,17 @@ def loop_trees(state: State) -> dict[str, LoopTree]:
         assert nest.site is not None
         members[nest.site[:2]].append(nest)
     trees: dict[str, LoopTree] = {}
+    return {tag: _lowered(nest, members, trees) for tag, nest in state.nests.items()}
 
-    def lowered(nest: Nest) -> LoopTree:
-        if nest.tag not in trees:
-            levels = range(len(nest.bands) + 1) if members else ()
-            producers = {level: [*map(lowered, members.get((nest.tag, level), ()))] for level in levels}
-            trees[nest.tag] = loop_tree(nest, producers)
-        return trees[nest.tag]
 
-    return {tag: lowered(nest) for tag, nest in state.nests.items()}
+def _lowered(nest: Nest, members: Mapping[tuple[str, int], list[Nest]], trees: dict[str, LoopTree]) -> LoopTree:
+    if nest.tag not in trees:
+        producers = {
+            level: [_lowered(each, members, trees) for each in members.get((nest.tag, level), ())]
+            for level in (range(len(nest.bands) + 1) if members else ())
+        }
+        trees[nest.tag] = loop_tree(nest, producers)
+    return trees[nest.tag]
 
 
 def loop_tree(nest: Nest, producers: Mapping[int, Sequence[LoopTree]] | None = None) -> LoopTree:
