@@ -1,8 +1,8 @@
 """Measure schedules on this CPU, and add them to its archive.
 
-Programs of the train split get the policy's schedules, changes to the fastest of them, and random ones. Those of the
-validation split get a search that the cost model has no part in, to judge the model by. The programs that the archive
-has least of go first.
+Programs of the train split get the policy's schedules, sketches, random schedules, and changes to the fastest. Those
+of the validation split get a search that the cost model has no part in, to judge the model by. The programs that the
+archive has least of go first.
 """
 
 import argparse
@@ -29,11 +29,12 @@ from mlir_rl.measure.leases import own_core
 from mlir_rl.measure.meter import Meter
 from mlir_rl.search.driver import Batches, Budget, Search, run_together
 from mlir_rl.search.evolution import evolutionary
+from mlir_rl.search.sketches import sketches
 from mlir_rl.search.space import Space
 
 FOLDER = Path(__file__).parent
 _BATCH, _CHILDREN = 8, 24
-_MOST_FLOPS = 1.5e9
+_MOST_FLOPS_OF_A_ROOT = 1e8
 """The root of a larger program would cost more than all of its schedules."""
 
 
@@ -51,7 +52,9 @@ def around_the_policy(search: Search) -> Batches:
     assert guide is not None
     with own_core():
         sampled = search.untried(guide.samples(space.root, threads, 2 * _BATCH, space.random.getrandbits(32)))
-        plans = [guide.likeliest(space.root, threads), *sampled[:_BATCH], space.uniform(), space.fused(), space.fused()]
+        sketched = sorted(sketches(space), key=space.estimate)
+        plans = [*sketched[:2], guide.likeliest(space.root, threads), *sampled[:_BATCH], space.uniform(), space.fused()]
+        plans += space.random.sample(sketched, min(3, len(sketched)))
     while True:
         yield plans
         with own_core():
@@ -72,11 +75,12 @@ def measured(
     benchmark: Benchmark, agent: Agent, meter: Meter, options: argparse.Namespace, records: list[Record]
 ) -> Iterator[list[Future[Measurement]]]:
     program, threads, held_out = benchmark.program, options.threads, options.split == "validation"
-    yield [root := meter.root(program)]
-    if root.result().status != "ok":
-        return
+    if with_root := program.flops < _MOST_FLOPS_OF_A_ROOT:
+        yield [root := meter.root(program)]
+        if root.result().status != "ok":
+            return
     space = Space(program, default_menu(threads), options.seed, host(), None if held_out else agent)
-    search = Search(space, meter, Budget(measurements=options.measurements), lambda: None)
+    search = Search(space, meter, Budget(measurements=options.measurements), lambda: None, with_root)
     yield from search.running(without_the_model if held_out else around_the_policy)
     plans = {str(each.plan.schedule): each for each in search.ranked()}
     record = Record(
@@ -87,7 +91,7 @@ def measured(
         toolchain=toolchain(),
         times_ns={text: int(each.time_ns) for text, each in sorted(plans.items())},
     )
-    records.append(record)
+    records += [record] * (len(plans) > 1)
 
 
 def main() -> None:
@@ -107,7 +111,7 @@ def main() -> None:
     benchmarks = sorted(Random(options.seed).sample(benchmarks, len(benchmarks)), key=lambda each: known[each.name])
     agent, end = load_agent(options.policy), time.monotonic() + 60 * options.minutes
     with Meter(cache=False) as meter:
-        drawn = (each for each in benchmarks if time.monotonic() < end and each.program.flops < _MOST_FLOPS)
+        drawn = (each for each in benchmarks if time.monotonic() < end)
         searches = (measured(each, agent, meter, options, archive.records) for each in drawn)
         try:
             for _ in tqdm(run_together(searches, meter.workers + 1), unit="program"):

@@ -47,9 +47,9 @@ def rehearsal(record: Record, agent: Agent) -> Timings:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", metavar="REGEX", help="of the CPUs' names")
-    parser.add_argument("--steps", type=int, default=3000)
-    parser.add_argument("--lr", type=float, default=2e-3)
-    parser.add_argument("--weight-decay", type=float, default=3.0)
+    parser.add_argument("--steps", type=int, default=4000)
+    parser.add_argument("--lr", type=float, default=4e-3)
+    parser.add_argument("--weight-decay", type=float, default=1.0)
     parser.add_argument("--out", type=Path, default=SHIPPED_PATH)
     options = parser.parse_args()
     torch.set_num_threads(1)
@@ -57,7 +57,7 @@ def main() -> None:
     records = [(each, archive.machine) for archive in chosen for each in archive.records if each.split == "train"]
     programs = [timings_of(*pair) for pair in tqdm(records, "Reading", leave=False)]
     released = released_agent()
-    programs += [rehearsal(record, released) for record, _ in tqdm(records[::2], "Rehearsing", leave=False)]
+    programs += [rehearsal(record, released) for record, _ in tqdm(records[::6], "Rehearsing", leave=False)]
     fitting = Fitting(released.cost_model, options.weight_decay)
     for step in trange(options.steps, desc="Fitting", leave=False):
         fitting.step(programs, options.lr * (1 - step / options.steps))

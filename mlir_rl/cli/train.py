@@ -1,5 +1,6 @@
 """The Hydra entry point behind `python train.py` and `mlir-rl train`."""
 
+import gc
 import os
 import shlex
 import sys
@@ -35,7 +36,9 @@ from mlir_rl.registry import DEFAULT_ID, presets
 from mlir_rl.units import between, times
 
 _LOCK_FILE_NAME = ".trainer.lock"
-_WARMUP = 12
+_WARMUP = 10
+_ALLOCATIONS_PER_COLLECTION = 50_000
+"""Episodes make many objects and few cycles, and a full collection walks all of torch."""
 
 
 def main() -> None:
@@ -57,6 +60,7 @@ def task(raw: DictConfig) -> float:
         raise MlirRLError(f"episodes must be a whole number of at least 0, not {config.episodes:g}")
     if not 0 <= (config.warmup or 0) < 1e9:
         raise MlirRLError(f"warmup must be at least 0 and below 1e9, not {config.warmup:g}")
+    gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
     with sigterm_interrupts(), config.limits.applied(), _alone_in(folder):
         summary = _run(config, folder)
     _print_summary(summary)

@@ -19,7 +19,7 @@ TERMS = 4
 _ACCESSES = 3
 _ACCESS_COLUMNS = 16
 _STREAM_COLUMNS = 9
-COLUMNS = 10 + 25 + _ACCESSES * _ACCESS_COLUMNS + 8 + _ACCESSES * _STREAM_COLUMNS + 4
+COLUMNS = 10 + 25 + _ACCESSES * _ACCESS_COLUMNS + 8 + _ACCESSES * _STREAM_COLUMNS + 5
 """New columns go last, since a model from an earlier release reads the first ones alone."""
 
 
@@ -31,10 +31,6 @@ def rows_of(state: State, target: Target) -> NDArray[np.float32]:
 
 
 def _row(cost: TreeCost, program_bytes: int, machine: Machine) -> list[float]:
-    """The columns describe three accesses, and Winograd's transforms have dozens, so their estimate stands as it is."""
-    outputs = cost.tree.compute.outputs
-    if len(outputs) > 1 and outputs[0].tensor == outputs[1].tensor:
-        return [1, 1, 0, math.hypot(cost.core, cost.memory) * cost.share + cost.fixed, *[0] * COLUMNS]
     return [cost.core + 1, cost.memory + 1, cost.share, cost.fixed, *_describe(cost, program_bytes, machine)]
 
 
@@ -129,7 +125,8 @@ def _of_tree(tree: LoopTree, flows: tuple[Flow, ...], machine: Machine) -> list[
     # Loads that unrolled windows share stay in registers between their uses, and push accumulators out.
     held = max((_shared_loads(tree, flow.access) for flow in inputs), default=0) if copies > rows else 0
     spills = free < 0 and reduced > 1  # a cliff, which the network would otherwise smooth over
-    return [*row, 3 * spills, held > 0, _log(1 + held), math.tanh((free - held) / 4) if held else 0]
+    row += [3 * spills, held > 0, _log(1 + held), math.tanh((free - held) / 4) if held else 0]
+    return [*row, _log(len(compute.outputs))]
 
 
 def _shared_loads(tree: LoopTree, access: Access) -> float:
@@ -167,8 +164,7 @@ def _of_stream(tree: LoopTree, flow: Flow, outer: For | None, machine: Machine) 
 
 def _of_access(tree: LoopTree, flow: Flow, inner: For | None, outer: For | None, machine: Machine) -> list[float]:
     access, moved, (sizes, lane_loop, _) = flow.access, flow.moved, tree.kernel
-    size = access.element_bytes
-    strides = {loop: abs(stride) * size for loop, stride in access.strides.items()}
+    size, strides = access.element_bytes, access.first_steps
     packing = tree.copies.get(access)
     tile = packing.tile if packing else tree.inner_tile
     steps = [strides.get(level.loop, 0) * level.step if level else 0 for level in (inner, outer)]

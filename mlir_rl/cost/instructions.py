@@ -17,6 +17,8 @@ _DECODED_OPS = 2500
 """A long body outgrows the cache of decoded instructions, and is slow to compile."""
 _TRANSPOSE = 3.0
 """Cycles for each vector."""
+_DIVISION, _STRIDED_MISS = 1.5, 4.0
+"""For a scalar that is read through a flattened loop's digits, whose jumps the count of traffic does not see."""
 _SLOTS = {
     "arith.divf": 16,
     "arith.maximumf": 3,
@@ -111,6 +113,8 @@ class _Tile:
     def move(self, access: Access, aligned: float) -> float:
         """Cycles to load or store one vector, given those for an aligned one."""
         kernel, loop = self._tree.kernel, self._tree.kernel.vector_loop
+        if loop is None and (innermost := self._tree.loops[-1:]) and innermost[0].loop in access.digit_loops:
+            return aligned + _DIVISION + _STRIDED_MISS * (access.first_steps.get(innermost[0].loop, 0) > CACHE_LINE)
         if loop is None or loop not in access.loops:
             return aligned
         strides, lanes = access.strides, min(self.lanes, kernel.sizes[loop])

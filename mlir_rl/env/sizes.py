@@ -82,7 +82,9 @@ def _footprints(compute: Compute, tile: Tile, loop: int, sizes: Column, whole: i
             fixed += footprint(access, tile).bytes
             continue
         # A footprint's length and its number of rows are each linear in a size, until rows join up.
-        (_, least, _, _), (run, runs, _, _), (last_run, last_runs, gap, _) = [footprint(access, each) for each in samples]
+        (_, least, _, _), (run, runs, _, _), (last_run, last_runs, gap, _) = [
+            footprint(access, each) for each in samples
+        ]
         pitch = math.gcd(gap, PAGE) if gap else 0
         lines.append((run, runs, last_run - run, last_runs - runs, CACHE_LINE, min(least, last_runs), pitch))
         inputs += number < len(compute.inputs)

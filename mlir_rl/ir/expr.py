@@ -75,6 +75,15 @@ class Access:
         return sorted((stride * self.element_bytes, loop) for loop, stride in strides.items())
 
     @cached_property
+    def first_steps(self) -> dict[int, int]:
+        """The bytes from each loop's first element to its second. Unlike `strides`, they count the lowest digits."""
+        steps = self.strides.copy()
+        for term, coefficient in (pair for pair in self.flat.digits if pair[0].divisor == 1):
+            for loop, stride in term.inner.strides.items():
+                steps[loop] = steps.get(loop, 0) + coefficient * stride
+        return {loop: abs(step) * self.element_bytes for loop, step in steps.items()}
+
+    @cached_property
     def digit_loops(self) -> frozenset[int]:
         return self.flat.digit_loops
 
