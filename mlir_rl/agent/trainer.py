@@ -1,5 +1,7 @@
 """The training loop: learn from search if asked, warm up on simulated rewards, and end on measured ones."""
 
+import math
+import time
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -59,6 +61,7 @@ class Trainer:
         self.optimizer = torch.optim.Adam(self.policy.parameters(), config.lr, eps=1e-5, fused=True)
         self.random = torch.Generator().manual_seed(seed)
         self.episodes = self.warmup_episodes = self.warmup_measurements = 0
+        self.warmup_seconds = 0.0
         self.statuses: Counter[str] = Counter()
         self.curve: list[tuple[int, float]] = []
         """Schedules tried so far, and the mean measured return of the likeliest schedules on fixed programs."""
@@ -92,6 +95,7 @@ class Trainer:
             self.episodes, self.statuses, self.curve = saved["episodes"], Counter(saved["statuses"]), saved["curve"]
             self.warmup_episodes = saved.get("warmup_episodes", 0)
             self.warmup_measurements = saved.get("warmup_measurements", 0)
+            self.warmup_seconds = saved.get("warmup_seconds", 0.0)
         except (KeyError, TypeError, ValueError, RuntimeError) as error:
             raise MlirRLError(f"{path}: it is damaged: part of it is missing or does not fit ({error})") from None
 
@@ -104,21 +108,25 @@ class Trainer:
             "episodes": self.episodes,
             "warmup_episodes": self.warmup_episodes,
             "warmup_measurements": self.warmup_measurements,
+            "warmup_seconds": self.warmup_seconds,
             "statuses": dict(self.statuses),
             "curve": self.curve,
         }
         with uninterrupted():
             checkpoint.save(self.checkpoint_path, contents)
 
-    def train(self, episodes: int, warmup_episodes: int = 0) -> None:
-        """Finish the teacher's searches and the warm-up, then go on until `episodes` have been played in all."""
+    def train(self, episodes: int, warmup_episodes: int = 0, warmup_seconds: float = math.inf) -> None:
+        """Finish the teacher's searches and the warm-up, then go on until `episodes` have been played in all.
+
+        The warm-up ends at whichever of its limits comes first, and anneals towards that.
+        """
         remove_drafts(self.folder)
         self.save()
         with SummaryWriter(self.folder / "tensorboard", purge_step=self.tried + 1) as self._board:
             if not self.teacher.done:
                 self._teach()
             if not self.episodes and self.warmup_episodes < warmup_episodes:
-                self._warm_up(warmup_episodes)
+                self._warm_up(warmup_episodes, warmup_seconds)
             if self.episodes < episodes:
                 self._reinforce(episodes)
         checkpoint.save(self.folder / checkpoint.POLICY_FILE_NAME, self.agent.contents())
@@ -135,23 +143,24 @@ class Trainer:
                 raise
         self.save()
 
-    def _warm_up(self, total: int) -> None:
+    def _warm_up(self, total: int, seconds: float) -> None:
         env, config = self.env, self.config.for_warmup()
         machine = env.meter.machine_for(env.benchmarks[0].program)
         simulated = env.variant(env.benchmarks, env.simulator or Simulator(machine, self.agent.cost_model.model))
         imitation = SelfImitation(self.agent, machine, self.warmup_episodes)
         calibration = Calibration(self.agent, env.meter, self.warmup_episodes)
         with tqdm(total=total, initial=self.warmup_episodes, desc="Warming up", unit="episode") as bar:
-            while self.warmup_episodes < total:
+            start = time.monotonic() - self.warmup_seconds
+            while (done := max(self.warmup_episodes / total, self.warmup_seconds / seconds)) < 1:
                 with own_core():
                     rollout = finished(self._draw(simulated, config, total - self.warmup_episodes))
                     with uninterrupted():
                         if config.self_imitation:
                             imitation.note(rollout.plans)
-                        progress = _WARMUP_SHARE * self.warmup_episodes / total
-                        metrics = self._update(rollout, config, progress, imitation.loss)
+                        metrics = self._update(rollout, config, _WARMUP_SHARE * done, imitation.loss)
+                        self.warmup_seconds = time.monotonic() - start
                         self.warmup_episodes += len(rollout.endings)
-                        if not env.simulator and _CALIBRATION_START * total < self.warmup_episodes < total:
+                        if not env.simulator and done > _CALIBRATION_START and self.warmup_episodes < total:
                             metrics |= calibration.learn()
                             self.warmup_measurements += calibration.measure(rollout.plans)
                         self.save()

@@ -1,6 +1,7 @@
 """The Hydra entry point behind `python train.py` and `mlir-rl train`."""
 
 import gc
+import math
 import os
 import shlex
 import sys
@@ -36,7 +37,9 @@ from mlir_rl.registry import DEFAULT_ID, presets
 from mlir_rl.units import between, times
 
 _LOCK_FILE_NAME = ".trainer.lock"
-_WARMUP = 10
+_WARMUP = 14
+_WARMUP_SECONDS, _USUAL_EPISODES = 260, 2400
+"""For the default warm-up, so that a slow or busy machine still ends the run within ten minutes."""
 _ALLOCATIONS_PER_COLLECTION = 50_000
 """Episodes make many objects and few cycles, and a full collection walks all of torch."""
 
@@ -98,7 +101,7 @@ def _run(config: TrainConfig, folder: Path) -> dict[str, Any]:
         if finished := _resume(trainer, config):
             return finished
         try:
-            trainer.train(int(config.episodes), int(config.episodes * _warmup(config, env)))
+            trainer.train(int(config.episodes), *_warmup(config, env))
             save_png(learning_curves({f"seed {config.seed}": [trainer.curve]}), folder / "learning_curve.png")
             summary = summaries.summarize(trainer.agent, env.meter, held_out[0], held_out[1], config.seed)
         except KeyboardInterrupt:
@@ -123,12 +126,13 @@ def _env_arguments(config: TrainConfig, folder: Path) -> dict[str, Any]:
     return arguments | {key: wanted[key] for key in PINNED if arguments[key] == default[key]}
 
 
-def _warmup(config: TrainConfig, env: MlirRLEnv) -> float:
-    """Simulated episodes for each later one. By default, only random weights on a v1 id get any."""
+def _warmup(config: TrainConfig, env: MlirRLEnv) -> tuple[int, float]:
+    """Its limits, in episodes and in seconds. By default, only random weights on a v1 id get one."""
     if config.warmup is not None:
-        return config.warmup
+        return int(config.episodes * config.warmup), math.inf
     from_scratch = not (config.init or config.teacher.programs or env.simulator)
-    return _WARMUP if from_scratch and env.menu.feature_version > 1 else 0
+    count = _WARMUP * config.episodes if from_scratch and env.menu.feature_version > 1 else 0
+    return int(count), _WARMUP_SECONDS * max(1, config.episodes / _USUAL_EPISODES)
 
 
 def _resuming(folder: Path) -> str:

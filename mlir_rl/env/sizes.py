@@ -82,11 +82,9 @@ def _footprints(compute: Compute, tile: Tile, loop: int, sizes: Column, whole: i
             fixed += footprint(access, tile).bytes
             continue
         # A footprint's length and its number of rows are each linear in a size, until rows join up.
-        (_, least, _, _), (run, runs, _, _), (last_run, last_runs, gap, _) = [
-            footprint(access, each) for each in samples
-        ]
-        pitch = math.gcd(gap, PAGE) if gap else 0
-        lines.append((run, runs, last_run - run, last_runs - runs, CACHE_LINE, min(least, last_runs), pitch))
+        least, (run, runs, _, _), last = [footprint(access, each) for each in samples]
+        pitch = math.gcd(last.gap, PAGE) if last.gap else 0
+        lines.append((run, runs, last.run - run, last.runs - runs, CACHE_LINE, min(least.runs, last.runs), pitch))
         inputs += number < len(compute.inputs)
     table = np.array(lines, np.float32).reshape(-1, 7).T[..., None]
     lengths, counts = np.maximum(table[:2] + table[2:4] * ((sizes - 2) / max(1, whole - 3)), table[4:6])

@@ -127,3 +127,13 @@ def test_searches_that_were_under_way_at_a_checkpoint_are_done_and_counted_once(
     list(resumed.rounds())
     assert sorted(each.name for each in resumed.studied) == sorted(each.name for each in benchmarks)
     assert resumed.measurements == first.measurements == 30
+
+
+def test_a_warm_up_that_runs_out_of_time_ends_and_stays_ended_on_resuming(env, tmp_path):
+    first = Trainer(env, PPOConfig(), 0, tmp_path)
+    first.train(0, 10**6, 1e-9)
+    assert first.warmup_episodes == PPOConfig().for_warmup().batch_size
+    second = Trainer(env, PPOConfig(), 0, tmp_path)
+    second.resume()
+    second.train(0, 10**6, 1e-9)
+    assert second.warmup_episodes == first.warmup_episodes

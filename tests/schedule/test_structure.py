@@ -129,6 +129,7 @@ def test_the_check_passes_winograd_on_filters_that_are_arguments(tile):
         ("layout(0, d1)", "must index exactly one dimension"),
         ("layout(0, d4=3)", "do not divide"),
         ("layout(0, d4) layout(1, d1)", "takes a copy"),
+        ("layout(1, d1) fuse(operation_1.copy)", "would undo the layout"),
     ],
 )
 def test_a_refusal_names_its_cause(step, cause):

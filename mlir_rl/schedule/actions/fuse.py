@@ -42,6 +42,8 @@ class Fuse(Transformation):
         nest = state.nest
         if producer.confined:
             return f"{producer.tag} is already computed tile by tile"
+        if producer.helper == "copy":
+            return f"that would undo the layout that {producer.tag} makes"
         reads = len(reads_of(nest.compute, producer.compute))
         if len(nest.compute.nodes) + reads * len(producer.compute.nodes) > MAX_FUSED_NODES:
             return f"the fused body would have more than {MAX_FUSED_NODES} ops"
