@@ -8,9 +8,9 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from mlir_rl.benchmarks.model_suite import VGG_STAGES
-
 IMAGE = (1, 3, 224, 224)
+VGG_STAGES = ((64, 2), (128, 2), (256, 3), (512, 3), (512, 3))
+"""The suite has these too, but importing it would add MLIR to every peer's memory."""
 _MINILM, _GPT2 = "sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilgpt2"
 
 

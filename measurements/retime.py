@@ -6,13 +6,13 @@ differ. Held-out records are timed twice over, which shows how well anything cou
 
 import argparse
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from multiprocessing import get_context
-from timeit import repeat
+from timeit import timeit
 
 import numpy as np
-from numpy.typing import NDArray
 from tqdm import tqdm
 
 from measurements.collect import own_path
@@ -23,30 +23,21 @@ from mlir_rl.ir.screening import Generated
 from mlir_rl.machine import Target, core_count, host
 from mlir_rl.measure.archive import Record, read_archive, write_archive
 from mlir_rl.measure.leases import own_core
+from mlir_rl.measure.timing import race
 from mlir_rl.search.driver import known_plans
 
 _SLOWEST_OVER_BEST = 2.2
-_SECONDS, _LEAST_ROUNDS, _MOST_ROUNDS = 0.4, 4, 24
-_TURN_NS, _MOST_RUNS = 3e5, 20
+_SECONDS = 0.4
 
 
-def in_turns(runs: Sequence[Callable[[], None]], rough_ns: NDArray[np.float64]) -> NDArray[np.float64]:
-    """Nanoseconds, from each one's usual share of a round. The slower half of the rounds is left out."""
-    counts = np.clip(_TURN_NS // rough_ns, 2, _MOST_RUNS).astype(int)
-    rounds = int(np.clip(_SECONDS * 1e9 // (counts @ rough_ns), _LEAST_ROUNDS, _MOST_ROUNDS))
-    logs, random = np.zeros((rounds, len(runs))), np.random.default_rng(0)
-    for row in logs:
-        for number in random.permutation(len(runs)):
-            row[number] = np.log(1e9 * min(repeat(runs[number], number=1, repeat=counts[number])))
-    paces = np.median(logs - np.median(logs, 0), 1)
-    calm = np.argsort(paces)[: max(3, rounds // 2)]
-    return np.exp(np.median(logs[calm] - paces[calm, None], 0) + paces.min())
+def _ns(run: Callable[[], None]) -> int:
+    return round(1e9 * timeit(run, number=1))
 
 
 def retimed(record: Record) -> Record:
     program, slowest = Program.from_text(Generated(record.code)), _SLOWEST_OVER_BEST * min(record.times_ns.values())
     known = known_plans(program, [pair for pair in record.times_ns.items() if pair[1] <= slowest])
-    texts, rough_ns = [str(plan.schedule) for plan, _ in known], np.array([ns for _, ns in known], float)
+    texts, rough_ns = [str(plan.schedule) for plan, _ in known], [ns for _, ns in known]
     buffers = [
         aligned_empty(each.shape, each.dtype) for each in (*program.signature.inputs, *program.signature.results)
     ]
@@ -57,11 +48,11 @@ def retimed(record: Record) -> Record:
         for plan, _ in known:
             executable = Executable(plan, Target(host()))
             workspace = aligned_empty([executable.workspace_bytes])
-            runs.append(executable.bind([*buffers, workspace]).run)
-        first, *second = (in_turns(runs, rough_ns) for _ in range(1 + (record.split != "train")))
-    scale = np.median(first / rough_ns)
+            runs.append(partial(_ns, executable.bind([*buffers, workspace]).run))
+        first, *second = (race(runs, rough_ns, _SECONDS) for _ in range(1 + (record.split != "train")))
+    scale = np.median(np.divide(first, rough_ns))
     others = {text: round(ns * scale) for text, ns in record.times_ns.items()}
-    first_ns, *second_ns = (others | dict(zip(texts, map(round, each), strict=True)) for each in (first, *second))
+    first_ns, *second_ns = (others | dict(zip(texts, each, strict=True)) for each in (first, *second))
     return record.model_copy(update={"times_ns": first_ns, "second_times_ns": dict(*second_ns), "in_turns": True})
 
 

@@ -10,16 +10,18 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from mlir_rl.baselines.problem import Problem
 from mlir_rl.child import Child, ChildDiedError, connect_to_parent
 from mlir_rl.machine import usable_cores
 from mlir_rl.measure.leases import child_environment, current_cores, own_core, pin
 from mlir_rl.measure.timing import least_ns
+
+if TYPE_CHECKING:  # It loads MLIR, which would count towards a peer's memory.
+    from mlir_rl.baselines.problem import Problem
 
 TURN_SECONDS = 0.03
 _TOLERANCES = {"f16": (4e-3, 1e-3), "bf16": (3e-2, 1e-2)}
@@ -35,7 +37,7 @@ _ENVIRONMENT = {
 @dataclass(frozen=True)
 class Case:
     code: str
-    problem: Problem
+    problem: "Problem"
     inputs: list[NDArray[Any]]
     expected: NDArray[Any]
     threads: int

@@ -1,7 +1,7 @@
 """What is asked of a measurer, and what it answers."""
 
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, Protocol
 
 from mlir_rl.errors import MlirRLError
@@ -53,6 +53,15 @@ class Job:
     """Time the root too, in turns with the schedule. Each side's runs get about this long."""
     with_root: bool = True
     """Whether the root is timed first, unless the cache has its time."""
+    rivals: tuple[tuple[str, int], ...] = ()
+    """Other schedules, each with its threads, to check and then race against this one for `race_seconds`."""
+    race_seconds: float = 0
+
+    @property
+    def entrants(self) -> list["Job"]:
+        """A job for this schedule alone, and one for each rival."""
+        alone = replace(self, rivals=())
+        return [alone, *(replace(alone, schedule=text, threads=threads) for text, threads in self.rivals)]
 
 
 @dataclass(frozen=True)
@@ -74,6 +83,8 @@ class Measurement:
     """Whether its threads had to share cores. Such a time is never kept."""
     simulated: bool = False
     """Whether the cost model gave the times. Nothing ran, and nothing is kept."""
+    race_ns: tuple[int, ...] = ()
+    """The time of each entrant of a race."""
 
 
 class Measurer(Protocol):

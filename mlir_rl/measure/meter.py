@@ -3,7 +3,7 @@
 import os
 import statistics
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -131,6 +131,13 @@ class Meter:
             root = self.root(plan.state.program, afresh=True)
             return then(root, lambda found: done(replace(found, spread=(1.0, 1.0)) if found.time_ns else found))
         job = replace(self._job(plan, threads), careful=True, paired_seconds=seconds)
+        return _measure(self._opened(), self._placement, job)
+
+    def race(self, plans: Sequence[Plan], threads: int, seconds: float) -> Promise:
+        """Several schedules of one program, which one worker checks and times afresh, in turns. See `race_ns`."""
+        first, *others = (self._job(plan, threads) for plan in plans)
+        rivals = tuple((str(each.schedule), each.threads) for each in others)
+        job = replace(first, careful=True, with_root=False, rivals=rivals, race_seconds=seconds)
         return _measure(self._opened(), self._placement, job)
 
     def fastest(

@@ -81,7 +81,10 @@ class Session:
         if measurement.root_ns:
             root = Measurement("ok", measurement.root_ns, measurement.detail)
             self._keep(Job(job.code, job.origin, job.program_hash, job.machine), root)
-        if not job.paired_seconds or measurement.root_ns:
+        if job.rivals:  # a failure may be any entrant's
+            for entrant, time_ns in zip(job.entrants, measurement.race_ns, strict=False):
+                self._keep(entrant, replace(measurement, time_ns=time_ns, race_ns=()))
+        elif not job.paired_seconds or measurement.root_ns:
             self._keep(job, measurement)
         if measurement.too_few_cores:
             note = f"{job.origin}: it was timed on fewer cores than its {job.threads} threads"

@@ -7,6 +7,8 @@ from collections.abc import Callable, Sequence
 from itertools import compress
 from typing import NamedTuple
 
+import numpy as np
+
 _SHORTEST_UNREPEATED_NS = 2e6
 """Below this, a first run says more about cold caches than about the code."""
 _LONGEST_REPEATED_NS = 2e9
@@ -40,6 +42,8 @@ ROOT = Effort(0.05, 5, 0.25, 0.25)
 CAREFUL = Effort(0.1, 7, 0.6, 1)
 _TURNS = 5
 _TURN = Effort(0.02, 2, 0.05, 0.5 / _TURNS)
+LEAST_LAPS, _MOST_LAPS = 4, 40
+_LAP_NS, _MOST_RUNS_IN_A_LAP = 3e5, 20
 
 
 class Run(NamedTuple):
@@ -126,6 +130,23 @@ def in_turns(sides: Sequence[tuple[Callable[[], Run], Run]], seconds: float, pat
         speedups.append(turns[0][-1] / turns[1][-1])
     root_ns, time_ns = map(min, turns)
     return Comparison(root_ns, time_ns, (min(speedups), max(speedups)) if len(speedups) > 1 else None)
+
+
+def race(runs: Sequence[Callable[[], int]], rough_ns: Sequence[int], seconds: float) -> list[int]:
+    """Time many kernels in short laps, each by its usual share of a lap. The slower half of the laps is left out.
+
+    A shared host changes speed by more than good schedules differ, so their least times would mostly show luck.
+    """
+    rough = np.maximum(rough_ns, 1)
+    counts = np.clip(_LAP_NS // rough, 1 + (rough < _SHORTEST_UNREPEATED_NS), _MOST_RUNS_IN_A_LAP).astype(int)
+    laps, random, end = list[list[float]](), np.random.default_rng(0), time.perf_counter() + seconds
+    while len(laps) < LEAST_LAPS or (len(laps) < _MOST_LAPS and time.perf_counter() < end):
+        times = {n: min(runs[n]() for _ in range(counts[n])) for n in random.permutation(len(runs))}
+        laps.append([math.log(max(times[n], 1)) for n in sorted(times)])
+    logs = np.array(laps)
+    paces = np.median(logs - np.median(logs, 0), 1)
+    calm = np.argsort(paces)[: max(3, len(laps) // 2)]
+    return [round(ns) for ns in np.exp(np.median(logs[calm] - paces[calm, None], 0) + paces.min())]
 
 
 def least_ns(call: Callable[[], object], seconds: float) -> float:

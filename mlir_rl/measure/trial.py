@@ -21,7 +21,7 @@ from mlir_rl.measure.inputs import Reference, UncheckableError, draw_inputs, fin
 from mlir_rl.measure.job import Job, Measurement, Status, memory_refusal
 from mlir_rl.measure.leases import SPIN_MILLISECONDS, leased, spread_threads
 from mlir_rl.measure.references import ReferenceStore
-from mlir_rl.measure.timing import CAREFUL, PARALLEL, QUICK, ROOT, Run, Stopwatch, fastest, in_turns, is_loser
+from mlir_rl.measure.timing import CAREFUL, PARALLEL, QUICK, ROOT, Run, Stopwatch, fastest, in_turns, is_loser, race
 from mlir_rl.schedule.schedule import Plan, Schedule
 
 _STOPWATCH = Stopwatch()
@@ -82,6 +82,9 @@ class _Runner:
         """The first run, whose time says nothing of the others'."""
         self(_PACKING_SECONDS_PER_BYTE * self._kept_bytes)
 
+    def ns(self) -> int:
+        return self().ns
+
     def __call__(self, extra_seconds: float = 0) -> Run:
         evict(self._cold)
         for result, seed in self._seeds:
@@ -98,7 +101,7 @@ class Trials:
 
     def measure(self, job: Job) -> Measurement:
         try:
-            return self._root(job) if job.schedule is None else self._schedule(job, Schedule.parse(job.schedule))
+            return self._root(job) if job.schedule is None else self._schedule(job)
         except _FailedError as failure:
             self._benches.pop(job.program_hash, None)  # wrong code may have written its inputs
             return failure.measurement
@@ -117,21 +120,25 @@ class Trials:
             effort = CAREFUL if job.careful else ROOT
             return bench.passed(fastest(run, first, effort, self._limits.patience_seconds))
 
-    def _schedule(self, job: Job, schedule: Schedule) -> Measurement:
+    def _schedule(self, job: Job) -> Measurement:
         # Compiling holds a core too, or it would disturb another worker's timing.
         with leased(self._cores, 1):
             bench = self._bench(job)
-            executable = self._compile(Plan.of(bench.program, schedule), Target(job.machine, job.threads))
+            plans = [(Plan.of(bench.program, Schedule.parse(str(each.schedule))), each) for each in job.entrants]
+            executables = [self._compile(plan, Target(job.machine, each.threads)) for plan, each in plans]
             root = self._compile(Plan.of(bench.program), Target(job.machine)) if job.paired_seconds else None
-            if not executable.parallel:
-                return self._check_and_time(job, bench, executable, root)
-        with leased(self._cores, job.threads) as cores:
-            measurement = self._check_and_time(job, bench, executable, root)
+            if not any(each.parallel for each in executables):
+                return self._check_and_time(job, bench, executables, root)
+        threads = max(each.threads for each in job.entrants)
+        with leased(self._cores, threads) as cores:
+            measurement = self._check_and_time(job, bench, executables, root)
             time.sleep(1.5e-3 * SPIN_MILLISECONDS)  # or idle threads would spin through the next worker's timing
-            return replace(measurement, too_few_cores=cores < job.threads)
+            return replace(measurement, too_few_cores=cores < threads)
 
-    def _check_and_time(self, job: Job, bench: _Bench, executable: Executable, root: Executable | None) -> Measurement:
-        patience_seconds = self._limits.patience_seconds
+    def _check_and_time(
+        self, job: Job, bench: _Bench, executables: Sequence[Executable], root: Executable | None
+    ) -> Measurement:
+        (executable, *rivals), patience_seconds = executables, self._limits.patience_seconds
         if root and job.paired_seconds:
             run_root, first = self._checked(job, bench, root, self._root_seconds(bench.program))
             own = self._checked(job, bench, executable, self._schedule_seconds(job, first.ns), run_root.results)
@@ -141,6 +148,10 @@ class Trials:
         if not job.with_root:
             seconds = min(self._root_seconds(bench.program), job.give_up_seconds or math.inf)
         run, first = self._checked(job, bench, executable, seconds)
+        if rivals:
+            sides = [(run, first), *(self._checked(job, bench, each, seconds, run.results) for each in rivals)]
+            times = race([each.ns for each, _ in sides], [each.ns for _, each in sides], job.race_seconds)
+            return bench.passed(times[0], race_ns=tuple(times))
         effort = CAREFUL if job.careful else PARALLEL if executable.parallel else QUICK
         time_ns = fastest(run, first, effort, patience_seconds, job.cutoff_ns)
         return bench.passed(time_ns, cut_off=is_loser(time_ns, job.cutoff_ns))

@@ -1,24 +1,29 @@
 """Tuning a program in one piece."""
 
 import math
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+
+import numpy as np
 
 from mlir_rl.cost.estimate import estimated_cycles
 from mlir_rl.ir.program import Program
 from mlir_rl.measure.meter import Meter
+from mlir_rl.measure.timing import LEAST_LAPS
 from mlir_rl.schedule.schedule import Plan
 from mlir_rl.schedule.transformation import Menu
-from mlir_rl.search.driver import Budget, Method, Search, Tried, remembered
+from mlir_rl.search.driver import Budget, Method, Search, remembered
 from mlir_rl.search.evolution import SAMPLES, Population
 from mlir_rl.search.space import Guide, Space
 from mlir_rl.store import Store
 from mlir_rl.tuning.outcome import Tuned, checked_root
 from mlir_rl.tuning.progress import Report
 
-_FINALISTS = 5
-_COMPARING_SECONDS = 0.8
+_FASTEST, _LIKELIEST, _CONSIDERED = 4, 3, 40
+_CLOSING_SECONDS = 0.6
+"""For the last check, and for compiling the winner."""
+_MOST_RACING_SECONDS, _RACING_SHARE = 1.5, 0.03
+_COMPILING_SECONDS = 0.05
 _HOPELESS_OVER_GUESS = 3
 _ROOT_CYCLES_PER_BUDGET_SECOND = 1e6
 _DOUBTFUL_OVER_GUESS = 2
@@ -50,7 +55,7 @@ def tune_whole(program: Program, setting: Setting, budget: Budget, report: Repor
         search.run(setting.method)
         if search.left_running:
             meter.close()
-        plans = _finalists(search, meter, budget) if search.count else [guess]
+        plans = _finalists(search, guess, meter, budget) if search.count else [guess]
         return Tuned(plans, max(search.count, bool(plans and plans[0].schedule.steps)), False, with_root)
     except KeyboardInterrupt:
         meter.close()
@@ -97,16 +102,18 @@ def _searching_seconds(budget: float) -> float:
     return budget - min(0.2 * budget, 2 + 0.03 * min(budget, 600))
 
 
-def _finalists(search: Search, meter: Meter, budget: Budget) -> list[Plan]:
-    """The best of many noisy times is too low, so the fastest few are timed again, each alone, and put in order."""
-    plans = [each.plan for each in search.ranked() if each is not search.root][:_FINALISTS]
-    timed: list[Tried] = []
-    longest = 0.0
-    for plan in plans if len(plans) > 1 else ():
-        if budget.seconds_left < max(3 * longest, _COMPARING_SECONDS):
-            break
-        start = time.monotonic()
-        timed.append(Tried(plan, meter.submit(plan, search.space.menu.threads, afresh=True, with_root=False).result()))
-        longest = max(longest, time.monotonic() - start)
-    passed = [each for each in timed if each.time_ns < math.inf]
-    return [each.plan for each in sorted(passed, key=lambda each: each.time_ns)] + plans[len(timed) :]
+def _finalists(search: Search, guess: Plan, meter: Meter, budget: Budget) -> list[Plan]:
+    """The best of many noisy times is partly luck, so the fastest race the guess and those that the estimate backs."""
+    ranked = [each for each in search.ranked() if each is not search.root]
+    backed = sorted(ranked[:_CONSIDERED], key=lambda each: each.time_ns * search.space.estimate(each.plan))
+    offers = [each.plan for each in (*ranked[:1], *backed[:_LIKELIEST], *ranked[1:_FASTEST])]
+    if offers and guess.schedule.steps and search.time_of(guess) < _HOPELESS_OVER_GUESS * ranked[0].time_ns:
+        offers.insert(1, guess)
+    plans = list({plan.schedule: plan for plan in offers}.values())
+    seconds = min(budget.seconds_left - _CLOSING_SECONDS, _MOST_RACING_SECONDS + _RACING_SHARE * budget.seconds)
+    each_seconds = _COMPILING_SECONDS + (LEAST_LAPS + 2) * ranked[0].time_ns / 1e9 if ranked else math.inf
+    if len(entrants := plans[: int(max(0, min(len(plans), seconds / each_seconds)))]) < 2:
+        return plans
+    racing = min(_MOST_RACING_SECONDS, seconds - len(entrants) * _COMPILING_SECONDS)
+    times = meter.race(entrants, search.space.menu.threads, racing).result().race_ns
+    return [entrants[number] for number in np.argsort(times)] + plans[len(times) :]

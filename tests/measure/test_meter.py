@@ -118,3 +118,13 @@ def test_a_reordered_long_sum_is_no_false_alarm():
     with Meter() as meter:
         plan = Plan.of(hazard("long_sum"), Schedule.parse("operation_1: vectorize(d1=64)"))
         assert meter.submit(plan).result().status == "ok"
+
+
+def test_a_race_checks_times_and_keeps_each_entrant(tmp_path):
+    program = operators.matmul(24, 32, 16).program
+    steps = ("fuse(operation_0) vectorize(d1=8, d0=4)", "parallelize(d0=12) vectorize(d1=8)", "tile(d2=8)")
+    plans = [Plan.of(program, Schedule.parse(f"operation_1: {each}")) for each in steps]
+    with Meter(tmp_path) as meter:
+        times = meter.race(plans, 2, 0).result().race_ns
+        again = [meter.submit(plan, 2, with_root=False).result() for plan in plans]
+    assert [(each.cached, each.time_ns) for each in again] == [(True, ns) for ns in times]

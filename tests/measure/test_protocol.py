@@ -1,9 +1,11 @@
 import time
+from functools import partial
+from itertools import count
 
 import pytest
 
 from mlir_rl.locks import locked
-from mlir_rl.measure.timing import Effort, Run, Stopwatch, fastest
+from mlir_rl.measure.timing import Effort, Run, Stopwatch, fastest, race
 
 MS = 10**6
 
@@ -49,3 +51,14 @@ def test_a_clear_loser_runs_once():
 def test_a_lease_has_one_holder(tmp_path):
     with locked(tmp_path / "core"), pytest.raises(BlockingIOError), locked(tmp_path / "core", wait=False):
         pass
+
+
+def test_a_race_is_not_won_by_one_lucky_run_on_a_machine_that_changes_speed():
+    calls = count()
+
+    def run(ns, lucky_laps=()):
+        lap = next(calls) // 3
+        return round(ns * (0.5 if lap in lucky_laps else 1.8 if lap % 3 == 0 else 1))
+
+    runs = [partial(run, 11 * MS, [4]), partial(run, 10 * MS), partial(run, 12 * MS)]
+    assert race(runs, [10 * MS] * 3, 60) == pytest.approx([11 * MS, 10 * MS, 12 * MS])
