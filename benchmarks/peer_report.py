@@ -13,6 +13,8 @@ OURS = "mlir-rl"
 FIRST = "first answer"
 PEERS = ("PyTorch", "oneDNN", "IREE", "TVM")
 GROUPS = {"all": "", "matmuls": "matmul", "convolutions": "conv"}
+_MOSTLY_CALL_NS = 10_000
+"""Below this, a time shows the call from Python more than the kernel."""
 Kernel = dict[str, Any]
 
 
@@ -36,8 +38,9 @@ def write_report(report: dict[str, Any], folder: Path) -> str:
         first = against([kernel], peers, FIRST)
         cells = (_fastest(kernel, peers), *(_cell(kernel, p) for p in peers), f"{first.worst:.2f}" if first else "")
         rows.append([kernel["name"], duration(kernel["times_ns"][OURS][OURS]), *cells])
-    for title, family in GROUPS.items():
-        members = [kernel for kernel in kernels if family in kernel["family"]]
+    groups = {title: [each for each in kernels if family in each["family"]] for title, family in GROUPS.items()}
+    groups["over 10 us"] = [each for each in kernels if each["times_ns"][OURS][OURS] > _MOSTLY_CALL_NS]
+    for title, members in groups.items():
         found = [against(members, peers), *(against(members, [peer]) for peer in peers)]
         found.append(against(members, peers, FIRST))
         rows.append([f"**Mean, {title}**", "", *(f"**{each.mean:.2f}**" if each else "" for each in found)])
