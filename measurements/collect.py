@@ -1,25 +1,28 @@
 """Measure schedules on this CPU, and add them to its archive.
 
-Programs of the train split get the policy's schedules, sketches, random schedules, and changes to the fastest. Those
-of the validation split get a search that the cost model has no part in, to judge the model by. The programs that the
-archive has least of go first.
+A program of the train split gets one race among the schedules that the policy and the cost model prefer, so that their
+mistakes come to light. One of the validation split gets a search that the cost model has no part in, to judge the model
+by. The programs that the archive has least of go first.
 """
 
 import argparse
 import re
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from pathlib import Path
 from random import Random
 
+import numpy as np
 from tqdm import tqdm
 
 from mlir_rl.agent.agent import Agent, load_agent
 from mlir_rl.agent.checkpoint import SHIPPED
 from mlir_rl.benchmarks.benchmark import Benchmark
 from mlir_rl.benchmarks.sources import select
+from mlir_rl.cost.model import CYCLES_PER_NS
 from mlir_rl.env.actions import default_menu
 from mlir_rl.machine import host
 from mlir_rl.measure.archive import SUFFIX, Archive, Record, read_archive, write_archive
@@ -27,15 +30,20 @@ from mlir_rl.measure.cache import toolchain
 from mlir_rl.measure.job import Measurement
 from mlir_rl.measure.leases import own_core
 from mlir_rl.measure.meter import Meter
-from mlir_rl.search.driver import Batches, Budget, Search, run_together
-from mlir_rl.search.evolution import evolutionary
-from mlir_rl.search.sketches import sketches
+from mlir_rl.schedule.schedule import Plan
+from mlir_rl.search.driver import Batches, Budget, Search, Waits, run_together
+from mlir_rl.search.evolution import Population, evolutionary
 from mlir_rl.search.space import Space
 
 FOLDER = Path(__file__).parent
-_BATCH, _CHILDREN = 8, 24
-_MOST_FLOPS_OF_A_ROOT = 1e8
-"""The root of a larger program would cost more than all of its schedules."""
+_SAMPLES, _BRED, _FAVOURITES, _CHANGES = 4, 70, 9, 9
+_SLOWEST_OVER_BEST = 2.2
+_CHEAP_NS = 2e6
+"""A schedule that looks this quick joins a race however far behind it is, since the model must know bad ones too."""
+_RACING_SECONDS = 0.3
+_SEARCHED = 100
+
+Times = dict[str, int]
 
 
 def archives() -> Iterator[Archive]:
@@ -46,21 +54,37 @@ def own_path() -> Path:
     return FOLDER / (re.sub(r"[^0-9a-z]+", "-", host().key.lower()) + SUFFIX)
 
 
-def around_the_policy(search: Search) -> Batches:
-    """Half of the changes are those that the cost model likes best, so that its mistakes come to light."""
-    space, guide, threads = search.space, search.space.guide, search.space.menu.threads
+def preferred(space: Space) -> list[Plan]:
+    """The policy's schedules, the model's favourites of different structures, and small changes to both."""
+    guide, threads, random = space.guide, space.menu.threads, space.random
     assert guide is not None
-    with own_core():
-        sampled = search.untried(guide.samples(space.root, threads, 2 * _BATCH, space.random.getrandbits(32)))
-        sketched = sorted(sketches(space), key=space.estimate)
-        plans = [*sketched[:2], guide.likeliest(space.root, threads), *sampled[:_BATCH], space.uniform(), space.fused()]
-        plans += space.random.sample(sketched, min(3, len(sketched)))
-    while True:
-        yield plans
-        with own_core():
-            parents = [each.plan for each in search.ranked()[:4]]
-            children = search.untried([space.mutated(space.random.choice(parents)) for _ in range(_CHILDREN)])
-            plans = children[: _BATCH // 2] + sorted(children[_BATCH // 2 :], key=space.estimate)[: _BATCH // 2]
+    population = Population(space)
+    plans = [
+        guide.likeliest(space.root, threads),
+        *guide.samples(space.root, threads, _SAMPLES, random.getrandbits(32)),
+    ]
+    for plan in plans:
+        population.add(plan)
+    sketched = population.sketch(few=True)
+    for number in range(_BRED):
+        population.breed(number)
+    favourites = population.leaders()[:_FAVOURITES]
+    plans += [*sketched[:1], *random.sample(sketched, min(1, len(sketched))), *favourites]
+    parents = [plans[0], *favourites[:3]]
+    plans += [*(space.mutated(random.choice(parents)) for _ in range(_CHANGES)), space.uniform()]
+    estimates = {plan: space.estimate(plan) for plan in {plan.schedule: plan for plan in plans}.values()}
+    slowest = max(_SLOWEST_OVER_BEST * min(estimates.values()), _CHEAP_NS * CYCLES_PER_NS)
+    return [plan for plan, cycles in estimates.items() if cycles < slowest]
+
+
+def raced(plans: Sequence[Plan], threads: int, meter: Meter) -> Generator[list[Future[Measurement]], None, Times]:
+    """A shared host changes speed by more than good schedules differ, so they are timed in turns."""
+    if len(plans) < 2:
+        return {}
+    yield [race := meter.race(plans, threads, _RACING_SECONDS)]
+    if race.result().status != "ok":
+        tqdm.write(race.result().detail)
+    return {str(plan.schedule): ns for plan, ns in zip(plans, race.result().race_ns, strict=False)}
 
 
 def without_the_model(search: Search) -> Batches:
@@ -71,27 +95,34 @@ def without_the_model(search: Search) -> Batches:
         yield plans
 
 
-def measured(
-    benchmark: Benchmark, agent: Agent, meter: Meter, options: argparse.Namespace, records: list[Record]
-) -> Iterator[list[Future[Measurement]]]:
+def searched(space: Space, meter: Meter) -> Generator[list[Future[Measurement]], None, tuple[Times, Times]]:
+    """The faster schedules race twice, which shows how well anything could predict the first times."""
+    search = Search(space, meter, Budget(measurements=_SEARCHED), lambda: None, with_root=False)
+    yield from search.running(without_the_model)
+    rough = {str(each.plan.schedule): each.time_ns for each in search.ranked()}
+    faster = [each.plan for each in search.ranked() if each.time_ns <= _SLOWEST_OVER_BEST * search.best.time_ns]
+    first = yield from raced(faster, space.menu.threads, meter)
+    second = yield from raced(faster, space.menu.threads, meter)
+    if not first or not second:
+        return {}, {}
+    scale = float(np.median([ns / rough[text] for text, ns in first.items()]))
+    others = {text: round(ns * scale) for text, ns in rough.items()}
+    return others | first, others | second
+
+
+def measured(benchmark: Benchmark, agent: Agent, meter: Meter, options: argparse.Namespace, archive: Archive) -> Waits:
     program, threads, held_out = benchmark.program, options.threads, options.split == "validation"
-    if with_root := program.flops < _MOST_FLOPS_OF_A_ROOT:
-        yield [root := meter.root(program)]
-        if root.result().status != "ok":
-            return
     space = Space(program, default_menu(threads), options.seed, host(), None if held_out else agent)
-    search = Search(space, meter, Budget(measurements=options.measurements), lambda: None, with_root)
-    yield from search.running(without_the_model if held_out else around_the_policy)
-    plans = {str(each.plan.schedule): each for each in search.ranked()}
-    record = Record(
-        name=benchmark.name,
-        split=options.split,
-        code=program.code,
-        threads=threads,
-        toolchain=toolchain(),
-        times_ns={text: int(each.time_ns) for text, each in sorted(plans.items())},
-    )
-    records += [record] * (len(plans) > 1)
+    if held_out:
+        first, second = yield from searched(space, meter)
+    else:
+        with own_core():
+            plans = preferred(space)
+        first, second = (yield from raced(plans, threads, meter)), {}
+    facts = {"name": benchmark.name, "split": options.split, "code": program.code, "toolchain": toolchain()}
+    if first:
+        times = dict(sorted(first.items()))
+        archive.records.append(Record(**facts, threads=threads, times_ns=times, second_times_ns=second, in_turns=True))
 
 
 def main() -> None:
@@ -99,7 +130,6 @@ def main() -> None:
     parser.add_argument("--minutes", type=float, default=10, help="after this, no new program is started")
     parser.add_argument("--split", choices=("train", "validation"), default="train")
     parser.add_argument("--suite", default="mixed")
-    parser.add_argument("--measurements", type=int, default=36, help="for each program")
     parser.add_argument("--policy", default=SHIPPED)
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--seed", type=int, default=0)
@@ -110,11 +140,11 @@ def main() -> None:
     benchmarks = select(options.suite, options.split)
     benchmarks = sorted(Random(options.seed).sample(benchmarks, len(benchmarks)), key=lambda each: known[each.name])
     agent, end = load_agent(options.policy), time.monotonic() + 60 * options.minutes
-    with Meter(cache=False) as meter:
+    with Meter(cache=False) as meter, suppress(KeyboardInterrupt):
         drawn = (each for each in benchmarks if time.monotonic() < end)
-        searches = (measured(each, agent, meter, options, archive.records) for each in drawn)
+        searches = (measured(each, agent, meter, options, archive) for each in drawn)
         try:
-            for _ in tqdm(run_together(searches, meter.workers + 1), unit="program"):
+            for _ in tqdm(run_together(searches, meter.workers + 1), unit="program", mininterval=10):
                 pass
         finally:
             write_archive(path, archive)

@@ -126,6 +126,7 @@ class Trials:
             bench = self._bench(job)
             plans = [(Plan.of(bench.program, Schedule.parse(str(each.schedule))), each) for each in job.entrants]
             executables = [self._compile(plan, Target(job.machine, each.threads)) for plan, each in plans]
+            self._check_memory(bench.program, sum(each.workspace_bytes + each.kept_bytes for each in executables))
             root = self._compile(Plan.of(bench.program), Target(job.machine)) if job.paired_seconds else None
             if not any(each.parallel for each in executables):
                 return self._check_and_time(job, bench, executables, root)

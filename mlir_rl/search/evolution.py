@@ -64,6 +64,10 @@ class Population:
         """Each with its estimate."""
         return [pair for kept in self._by_structure.values() for pair in kept]
 
+    def leaders(self) -> list[Plan]:
+        """The best of each structure, the most promising first."""
+        return [kept[0][1] for kept in sorted(self._by_structure.values(), key=lambda kept: kept[0][0])]
+
     def best(self) -> Plan:
         """The schedule that looks fastest, or the root if there is no other."""
         offers = (pair for pair in self.members() if pair[1].schedule.steps)
