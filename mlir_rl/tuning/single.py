@@ -104,14 +104,15 @@ def _searching_seconds(budget: float) -> float:
 
 def _finalists(search: Search, guess: Plan, meter: Meter, budget: Budget) -> list[Plan]:
     """The best of many noisy times is partly luck, so the fastest race the guess and those that the estimate backs."""
-    ranked = [each for each in search.ranked() if each is not search.root]
+    if not (ranked := [each for each in search.ranked() if each is not search.root]):
+        return []
     backed = sorted(ranked[:_CONSIDERED], key=lambda each: each.time_ns * search.space.estimate(each.plan))
     offers = [each.plan for each in (*ranked[:1], *backed[:_LIKELIEST], *ranked[1:_FASTEST])]
-    if offers and guess.schedule.steps and search.time_of(guess) < _HOPELESS_OVER_GUESS * ranked[0].time_ns:
+    if guess.schedule.steps and search.time_of(guess) < _HOPELESS_OVER_GUESS * ranked[0].time_ns:
         offers.insert(1, guess)
     plans = list({plan.schedule: plan for plan in offers}.values())
     seconds = min(budget.seconds_left - _CLOSING_SECONDS, _MOST_RACING_SECONDS + _RACING_SHARE * budget.seconds)
-    each_seconds = _COMPILING_SECONDS + (LEAST_LAPS + 2) * ranked[0].time_ns / 1e9 if ranked else math.inf
+    each_seconds = _COMPILING_SECONDS + (LEAST_LAPS + 2) * ranked[0].time_ns / 1e9
     if len(entrants := plans[: int(max(0, min(len(plans), seconds / each_seconds)))]) < 2:
         return plans
     racing = min(_MOST_RACING_SECONDS, seconds - len(entrants) * _COMPILING_SECONDS)
