@@ -71,7 +71,7 @@ def main() -> None:
         lessons = list(filter(None, map(pickle.loads, tqdm(found, "Searching", options.searches, mininterval=10))))
     print(f"{len(lessons)} searches ended in schedules that the actions can spell")
     imitate(agent := Agent.untrained(default_menu(), _HIDDEN), lessons, options.steps, options.lr)
-    checkpoint.save(options.out, agent.contents())
+    checkpoint.save(options.out, {key: value for key, value in agent.contents().items() if key != "cost_model"})
 
 
 if __name__ == "__main__":

@@ -59,7 +59,8 @@ class Agent:
 
     def load(self, saved: dict[str, Any]) -> None:
         self.policy.load_state_dict(saved["policy"])
-        self.cost_model.take([each.numpy() for each in saved["cost_model"].values()])
+        if "cost_model" in saved:  # the shipped policy has none of its own, which a new fit would leave behind
+            self.cost_model.take([each.numpy() for each in saved["cost_model"].values()])
 
     def contents(self) -> dict[str, Any]:
         return {

@@ -14,8 +14,10 @@ from mlir_rl.cost.model import CALL_CYCLES, MOST_CORRECTION, CostModel
 from mlir_rl.machine import Target
 from mlir_rl.schedule.state import State
 
-_HIDDEN = 96
+_HIDDEN = 192
 _PROGRAMS_PER_STEP = 24
+_ABSENT = 100.0
+"""The logarithm of a time so long that it counts for nothing. It pads the programs of a batch to one length."""
 _PICK_TEMPERATURE, _PICK_WEIGHT = 0.05, 0.5
 _GAIN_EXPONENT, _RANKING_MARGIN, _RANKING_WEIGHT = 6, 0.04, 4
 
@@ -48,10 +50,9 @@ class CostNetwork(nn.Module):
         self.model = CostModel([each.detach().numpy() for each in self.parameters()])  # views, which follow training
 
     def take(self, parameters: Sequence[NDArray[np.float32]]) -> None:
-        """A model of an earlier release has no weights for the later columns."""
-        first, *others = parameters
-        padded = np.pad(first, ((0, 0), (0, COLUMNS - first.shape[1])))
-        self.load_state_dict(dict(zip(self.state_dict(), map(torch.from_numpy, (padded, *others)), strict=True)))
+        """A model of an earlier release has fewer columns and units. Zeros for the others keep its times."""
+        for own, given in zip(self.model.parameters, parameters, strict=True):
+            own[...] = np.pad(given, [(0, size - known) for size, known in zip(own.shape, given.shape, strict=True)])
 
     def forward(self, rows: Tensor) -> Tensor:
         """The cycles of each nest."""
@@ -61,12 +62,18 @@ class CostNetwork(nn.Module):
 
     def loss(self, programs: Sequence[Timings]) -> Tensor:
         """Only ratios within a program count, since clock speeds differ. Those among its fast schedules count most."""
-        cycles = self(torch.cat([each.rows for each in programs])).split([len(each.rows) for each in programs])
-        losses = []
-        for timings, nests in zip(programs, cycles, strict=True):
-            totals = torch.full_like(timings.log_times, CALL_CYCLES).index_add(0, timings.owners, nests).log()
-            losses += [loss(totals, timings.log_times) for loss in (_ratio_loss, _ranking_loss, _pick_loss)]
-        return torch.stack(losses).sum() / len(programs)
+        counts = torch.tensor([len(each.log_times) for each in programs])
+        width = int(counts.max())
+        present = torch.arange(width) < counts[:, None]
+        places = torch.cat([each.owners + number * width for number, each in enumerate(programs)])
+        cycles = self(torch.cat([each.rows for each in programs]))
+        totals = cycles.new_full([present.numel()], CALL_CYCLES).index_add(0, places, cycles).log().view_as(present)
+        log_times = nn.utils.rnn.pad_sequence([each.log_times for each in programs], True, _ABSENT)
+        slowness = log_times - log_times.amin(1, keepdim=True)
+        guesses = totals.masked_fill(~present, _ABSENT)
+        return (
+            _ratio_loss(guesses, slowness) + _ranking_loss(guesses, slowness) + _pick_loss(guesses, slowness)
+        ).mean()
 
 
 class Fitting:
@@ -90,21 +97,22 @@ class Fitting:
         return loss.item()
 
 
-def _ratio_loss(guesses: Tensor, log_times: Tensor) -> Tensor:
-    """It keeps simulated rewards to the scale of measured ones."""
-    errors, weights = guesses - log_times, (-0.7 * log_times).softmax(0)
-    centered = errors - errors @ weights
-    return ((centered**2 + 0.05**2).sqrt() - 0.05) @ weights
+def _ratio_loss(guesses: Tensor, slowness: Tensor) -> Tensor:
+    """It keeps simulated rewards to the scale of measured ones. Each loss takes a row of logarithms for a program."""
+    errors, weights = guesses - slowness, (-0.7 * slowness).softmax(1)
+    centered = errors - (errors * weights).sum(1, keepdim=True)
+    return (((centered**2 + 0.05**2).sqrt() - 0.05) * weights).sum(1)
 
 
-def _ranking_loss(guesses: Tensor, log_times: Tensor) -> Tensor:
+def _ranking_loss(guesses: Tensor, slowness: Tensor) -> Tensor:
     """Logistic, on each pair. As in LambdaRank, a pair counts by how much it matters to the top of the list."""
-    gains = (_GAIN_EXPONENT * (log_times.min() - log_times)).exp()
-    weights = (gains[:, None] - gains).relu()
-    penalties = nn.functional.softplus(guesses[:, None] - guesses, beta=1 / _RANKING_MARGIN)
-    return _RANKING_WEIGHT * (weights * penalties).sum() / (weights.sum() + 1e-6)
+    gains = (-_GAIN_EXPONENT * slowness.clamp(max=10)).exp()
+    weights = (gains[:, :, None] - gains[:, None]).relu() * (guesses < _ABSENT)[:, None]
+    gaps = (guesses[:, :, None] - guesses[:, None]).clamp(min=-1)  # further down, the penalty is a slow subnormal
+    penalties = nn.functional.softplus(gaps, beta=1 / _RANKING_MARGIN)
+    return _RANKING_WEIGHT * (weights * penalties).sum((1, 2)) / (weights.sum((1, 2)) + 1e-6)
 
 
-def _pick_loss(guesses: Tensor, log_times: Tensor) -> Tensor:
+def _pick_loss(guesses: Tensor, slowness: Tensor) -> Tensor:
     """What a soft first pick loses. Unlike a pair, it tells a pick that is twice as slow from one that is a bit so."""
-    return _PICK_WEIGHT * (-guesses / _PICK_TEMPERATURE).softmax(0) @ (log_times - log_times.min()).clamp(max=1)
+    return _PICK_WEIGHT * ((-guesses / _PICK_TEMPERATURE).softmax(1) * slowness.clamp(max=1)).sum(1)

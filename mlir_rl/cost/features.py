@@ -26,12 +26,11 @@ COLUMNS = 10 + 25 + _ACCESSES * _ACCESS_COLUMNS + 8 + _ACCESSES * _STREAM_COLUMN
 def rows_of(state: State, target: Target) -> NDArray[np.float32]:
     """`TERMS` and then `COLUMNS`, for each op."""
     size = state.program.signature.bytes
-    rows = [_row(cost, size, target.machine) for cost in tree_costs(state, target)]
+    rows = [
+        [cost.core + 1, cost.memory + 1, cost.share, cost.fixed, *_describe(cost, size, target.machine)]
+        for cost in tree_costs(state, target)
+    ]
     return np.array(rows, np.float32).reshape(-1, TERMS + COLUMNS)
-
-
-def _row(cost: TreeCost, program_bytes: int, machine: Machine) -> list[float]:
-    return [cost.core + 1, cost.memory + 1, cost.share, cost.fixed, *_describe(cost, program_bytes, machine)]
 
 
 def _describe(cost: TreeCost, program_bytes: int, machine: Machine) -> list[float]:

@@ -1,5 +1,6 @@
 from random import Random
 
+import numpy as np
 import pytest
 import torch
 
@@ -10,6 +11,8 @@ from mlir_rl.agent.agent import Agent, load_agent
 from mlir_rl.agent.cost_model import CostNetwork, Timings
 from mlir_rl.agent.imitation import imitation_loss, lesson_from
 from mlir_rl.benchmarks import operators
+from mlir_rl.cost.features import COLUMNS
+from mlir_rl.cost.model import CostModel, shipped_model
 from mlir_rl.env.actions import make_menu
 from mlir_rl.machine import Target, host
 from mlir_rl.schedule.cursor import Cursor
@@ -87,6 +90,21 @@ def test_imitation_teaches_the_fastest_schedule():
     )
     fit(agent.policy, lambda: imitation_loss(agent.policy, [lesson]), 100)
     assert agent.likeliest(Plan.of(MATMUL), 1).schedule == fast
+
+
+def test_the_shipped_agent_has_the_shipped_cost_model_and_a_narrower_one_keeps_its_times():
+    state, target = random_plan(MATMUL, 0).state, Target(host())
+    assert load_agent(checkpoint.SHIPPED).cycles(state, 1) == shipped_model().cycles(state, target)
+    first, *others = (each.numpy() for each in checkpoint.load(POLICY)["cost_model"].values())
+    narrow = CostModel([np.pad(first, ((0, 0), (0, COLUMNS - first.shape[1]))), *others])
+    assert load_agent(POLICY).cycles(state, 1) == pytest.approx(narrow.cycles(state, target), rel=1e-5)
+
+
+def test_a_batch_of_unequal_programs_has_the_mean_of_their_losses():
+    network, states = Agent.untrained(menu(), 8).cost_model, [random_plan(MATMUL, seed).state for seed in range(9)]
+    timed = [(state, 1000 + 300 * number) for number, state in enumerate(states)]
+    programs = [Timings.of(part, Target(host())) for part in (timed[:2], timed[2:])]
+    assert network.loss(programs).item() == pytest.approx(np.mean([network.loss([p]).item() for p in programs]), 1e-3)
 
 
 def test_the_cost_model_learns_times_that_the_rough_estimate_misses():

@@ -9,7 +9,11 @@ import pytest
 import torch
 
 import mlir_rl
+from mlir_rl.benchmarks import operators
+from mlir_rl.cost.instructions import instruction_cycles
 from mlir_rl.env.simulator import MACHINES
+from mlir_rl.schedule.schedule import Plan
+from mlir_rl.schedule.tree import loop_trees
 
 ID = "mlir_rl:MlirRL-v1"
 ALONE = """
@@ -74,6 +78,17 @@ def test_a_tile_that_spills_on_avx2_pays_on_avx512():
     large, small = "vectorize(d1=64, d0=6)", "vectorize(d1=16, d0=4)"
     assert speedup("zen3", large) < speedup("zen3", small)
     assert speedup("zen5", large) > speedup("zen5", small)
+
+
+def test_a_scalar_read_through_a_loops_digits_costs_more_than_a_transposed_one():
+    def cycles_per_element(benchmark, text, tag):
+        tree = loop_trees(Plan.of(benchmark.program, mlir_rl.Schedule.parse(text)).state)[tag]
+        return instruction_cycles(tree, MACHINES["zen3"]) / tree.compute.iterations
+
+    gathered = cycles_per_element(
+        operators.conv("nchw", 1, 8, 30, 8, 3, 1), "operation_1: img2col", "operation_1.gather"
+    )
+    assert gathered > 1.5 * cycles_per_element(operators.transpose(72, 784), "v1", "operation_0")
 
 
 def test_the_docs_name_every_column_and_transformation():
