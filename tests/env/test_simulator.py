@@ -9,11 +9,12 @@ import pytest
 import torch
 
 import mlir_rl
-from mlir_rl.benchmarks import operators
-from mlir_rl.cost.instructions import instruction_cycles
+from mlir_rl.benchmarks import layers
+from mlir_rl.cost.estimate import estimated_cycles
 from mlir_rl.env.simulator import MACHINES
+from mlir_rl.ir.builder import Builder
+from mlir_rl.machine import Target
 from mlir_rl.schedule.schedule import Plan
-from mlir_rl.schedule.tree import loop_trees
 
 ID = "mlir_rl:MlirRL-v1"
 ALONE = """
@@ -80,15 +81,16 @@ def test_a_tile_that_spills_on_avx2_pays_on_avx512():
     assert speedup("zen5", large) > speedup("zen5", small)
 
 
-def test_a_scalar_read_through_a_loops_digits_costs_more_than_a_transposed_one():
-    def cycles_per_element(benchmark, text, tag):
-        tree = loop_trees(Plan.of(benchmark.program, mlir_rl.Schedule.parse(text)).state)[tag]
-        return instruction_cycles(tree, MACHINES["zen3"]) / tree.compute.iterations
-
-    gathered = cycles_per_element(
-        operators.conv("nchw", 1, 8, 30, 8, 3, 1), "operation_1: img2col", "operation_1.gather"
+def test_flattening_does_not_make_a_transposes_scalar_reads_look_contiguous():
+    build = Builder()
+    program = mlir_rl.Program.from_text(
+        build.text(layers.relu(build, layers.transpose(build, build.argument(256, 384), 1, 0)))
     )
-    assert gathered > 1.5 * cycles_per_element(operators.transpose(72, 784), "v1", "operation_0")
+    plain, flattened = (
+        estimated_cycles(Plan.of(program, mlir_rl.Schedule.parse(text)).state, Target(MACHINES["zen3"]))
+        for text in ("operation_1: fuse(operation_0)", "operation_1: flatten fuse(operation_0)")
+    )
+    assert flattened > plain
 
 
 def test_the_docs_name_every_column_and_transformation():
