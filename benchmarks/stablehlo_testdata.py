@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 import mlir_rl
 from mlir_rl.errors import MlirRLError
-from mlir_rl.ir.signature import DTYPES
+from mlir_rl.runtime.signature import DTYPES
 
 _LEFT_OUT = re.compile(r"complex<|[x<]u?i[24]>")
 _CONSTANT = re.compile(r"(%\w+) = stablehlo\.constant dense<(.*)> : (tensor<.*>)")

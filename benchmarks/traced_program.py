@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from mlir_rl.ir.signature import DTYPES
+from mlir_rl.runtime.signature import DTYPES
 
 Array = NDArray[Any]
 Shape = tuple[int, ...]

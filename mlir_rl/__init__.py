@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from mlir_rl.importers.pytorch.exporting import from_torch
     from mlir_rl.importers.stablehlo.programs import from_stablehlo
     from mlir_rl.ir.program import Program
+    from mlir_rl.runtime.kernel import load
     from mlir_rl.schedule.custom import Action
     from mlir_rl.schedule.schedule import Schedule
     from mlir_rl.tuning.optimize import optimize
@@ -28,6 +29,7 @@ __all__ = [
     "from_einsum",
     "from_stablehlo",
     "from_torch",
+    "load",
     "optimize",
 ]
 
@@ -40,6 +42,7 @@ _MODULES = {
     "from_einsum": "importers.einsum",
     "from_stablehlo": "importers.stablehlo.programs",
     "from_torch": "importers.pytorch.exporting",
+    "load": "runtime.kernel",
     "optimize": "tuning.optimize",
 }
 

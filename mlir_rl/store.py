@@ -10,7 +10,7 @@ from mlir_rl.errors import MlirRLError
 from mlir_rl.files import replacing
 
 FOLDER_NAME = "objects"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAX_BYTES = 256 << 20
 _DIGEST_BYTES = sha256().digest_size
 

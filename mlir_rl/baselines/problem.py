@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from mlir_rl.ir.expr import Access, Apply, Constant
-from mlir_rl.ir.signature import DTYPES
+from mlir_rl.runtime.signature import DTYPES
 
 if TYPE_CHECKING:
     from mlir_rl.ir.operation import Operation

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from mlir import ir
 
-from mlir_rl.compiler.faults import BAD_INDEX, ZERO_DIVISOR
 from mlir_rl.compiler.ranges import Ranges, whole_range
 from mlir_rl.ir.bindings import create
+from mlir_rl.runtime.faults import BAD_INDEX, ZERO_DIVISOR
 
 _UNSIGNED_DIVISIONS = ("arith.divui", "arith.remui", "arith.ceildivui", "index.divu", "index.remu", "index.ceildivu")
 _SIGNED_DIVISIONS = (

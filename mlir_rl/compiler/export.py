@@ -6,16 +6,17 @@ from pathlib import Path
 from mlir import ir
 
 from mlir_rl.compiler import transform_script
-from mlir_rl.compiler.faults import BAD_INDEX, KIND_MASK, ZERO_DIVISOR
 from mlir_rl.compiler.llvm import Source, compile_object
 from mlir_rl.compiler.objects import ALL_PASSES, compiling, function_source, llvm_ir
-from mlir_rl.compiler.pipeline import ENTRY, Memory, lower, whole_module, with_entry
-from mlir_rl.compiler.workspace import ALIGNMENT
+from mlir_rl.compiler.pipeline import ENTRY, lower, whole_module, with_entry
 from mlir_rl.files import make_folder, replacing, write_text
 from mlir_rl.ir.bindings import fresh_context
-from mlir_rl.ir.signature import Buffer, Signature
 from mlir_rl.ir.weights import write_weights
 from mlir_rl.machine import Target
+from mlir_rl.runtime.buffers import ALIGNMENT
+from mlir_rl.runtime.faults import BAD_INDEX, KIND_MASK, ZERO_DIVISOR
+from mlir_rl.runtime.linking import Memory
+from mlir_rl.runtime.signature import Buffer, Signature
 from mlir_rl.schedule.schedule import Plan
 
 # Few C compilers have a bfloat16, so the caller passes its bits.

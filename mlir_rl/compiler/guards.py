@@ -11,9 +11,9 @@ from functools import reduce
 from mlir import ir
 
 from mlir_rl.compiler.checks import Check, check, compare, constant, select
-from mlir_rl.compiler.faults import Faults
 from mlir_rl.compiler.ranges import Ranges
 from mlir_rl.ir.bindings import TAG, body_of, create, is_linalg, walk
+from mlir_rl.runtime.faults import Faults
 
 _ACCESSES = ("memref.load", "memref.store", "memref.copy")
 _DECIDING_OPERAND = {"arith.andi": 0, "arith.muli": 0, "arith.ori": -1}

@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 
 from mlir_rl.compiler.emitter import Emitter, Value, type_text
-from mlir_rl.ir.signature import DTYPES
+from mlir_rl.runtime.signature import DTYPES
 
 FLOATS = ("bf16", "f16", "f32", "f64")
 _CONTRACT = " fastmath<contract>"

@@ -8,16 +8,17 @@ from typing import NamedTuple
 
 from mlir_rl.compiler.cells import RegisterTile, origin_offset
 from mlir_rl.compiler.emitter import Emitter, Integer, Value
-from mlir_rl.compiler.faults import WORD_TYPE
 from mlir_rl.compiler.groups import Group
 from mlir_rl.compiler.memory import StridedPointer, View, advance
 from mlir_rl.compiler.microkernel import MicrokernelWriter
 from mlir_rl.compiler.packing import PackedLayout
 from mlir_rl.compiler.place import Buffers, LoopWriter, Place
 from mlir_rl.compiler.widening import retyped, widen_group
-from mlir_rl.compiler.workspace import ALIGNMENT, aligned
+from mlir_rl.compiler.workspace import aligned
 from mlir_rl.ir.expr import Access, Tensor, element_bytes, row_major_strides
 from mlir_rl.machine import Target
+from mlir_rl.runtime.buffers import ALIGNMENT
+from mlir_rl.runtime.faults import WORD_TYPE
 from mlir_rl.schedule.tree import Copy, For, LoopTree, Node, Prefetch, Producer, border_tree
 
 _SCRATCH, _KEPT = "%scratch", "%kept"

@@ -13,7 +13,6 @@ from typing import NamedTuple
 from mlir import ir
 from mlir.dialects.llvm import translate_module_to_llvmir
 
-from mlir_rl.compiler.faults import Faults
 from mlir_rl.compiler.groups import Group
 from mlir_rl.compiler.llvm import Source, compile_object
 from mlir_rl.compiler.nests import Function
@@ -22,11 +21,11 @@ from mlir_rl.errors import CompileError
 from mlir_rl.ir.bindings import body_of, describe, fresh_context, reused_context
 from mlir_rl.ir.convention import KERNEL
 from mlir_rl.machine import Target, core_count
+from mlir_rl.runtime.faults import Faults
+from mlir_rl.runtime.linking import CALLER
 from mlir_rl.schedule.state import State
 from mlir_rl.store import Store
 
-CALLER = "mlir_rl_call"
-"""It takes an array of the kernel's arguments."""
 ALL_PASSES = "default<O3>"
 _FEW_PASSES = "function(early-cse,instcombine<no-verify-fixpoint>,loop-mssa(loop-rotate,licm),simplifycfg)"
 """Code with a register tile is already as it should run, and the other passes only cost time."""

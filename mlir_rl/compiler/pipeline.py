@@ -12,7 +12,6 @@ from mlir_rl.compiler.atomics import make_atomics_plain
 from mlir_rl.compiler.bufferize import bufferize
 from mlir_rl.compiler.builtins import add_builtins, half_types
 from mlir_rl.compiler.expansion import expand_arithmetic
-from mlir_rl.compiler.faults import WORD_TYPE, Faults
 from mlir_rl.compiler.groups import Group, groups_of
 from mlir_rl.compiler.guards import insert_guards
 from mlir_rl.compiler.nests import Function, Strides, parameters_of, write_function
@@ -20,7 +19,7 @@ from mlir_rl.compiler.outlining import outline
 from mlir_rl.compiler.placeholders import create_copy, insert_placeholders
 from mlir_rl.compiler.pointers import pointer_to, widen_booleans
 from mlir_rl.compiler.widening import widen_generic
-from mlir_rl.compiler.workspace import ALIGNMENT, aligned, bytes_type, plan_memory, update_signature
+from mlir_rl.compiler.workspace import aligned, bytes_type, plan_memory, update_signature
 from mlir_rl.errors import CompileError
 from mlir_rl.ir.bindings import (
     TAG,
@@ -35,6 +34,9 @@ from mlir_rl.ir.bindings import (
 )
 from mlir_rl.ir.convention import KERNEL
 from mlir_rl.machine import Target
+from mlir_rl.runtime.buffers import ALIGNMENT
+from mlir_rl.runtime.faults import WORD_TYPE, Faults
+from mlir_rl.runtime.linking import Memory
 from mlir_rl.schedule.state import State
 
 PIPELINE_VERSION = 5
@@ -72,18 +74,9 @@ class Scheduled:
     """The bytes of the arguments for intermediates."""
 
 
-class Memory(NamedTuple):
-    """The bytes of the kernel's last arguments, in order. The word for faults follows them."""
-
-    workspace: list[int]
-    """Intermediates, then scratch memory."""
-    kept: list[int]
-    """Packed weights. This memory must start as zeros."""
-
-    @classmethod
-    def of(cls, slots: Sequence[int], functions: Collection[Function]) -> "Memory":
-        scratch = max([ALIGNMENT, *(each.scratch_bytes for each in functions)])
-        return cls([*slots, aligned(scratch)], [each.kept_bytes for each in functions if each.kept_bytes])
+def memory_of(slots: Sequence[int], functions: Collection[Function]) -> Memory:
+    scratch = max([ALIGNMENT, *(each.scratch_bytes for each in functions)])
+    return Memory([*slots, aligned(scratch)], [each.kept_bytes for each in functions if each.kept_bytes])
 
 
 def apply_schedule(state: State, groups: Mapping[str, Group], target: Target) -> Scheduled:
@@ -128,7 +121,7 @@ def with_entry(state: State, target: Target) -> tuple[Scheduled, dict[str, Funct
     scheduled = apply_schedule(state, groups, target)
     add_builtins(scheduled.module, half_types(state.program.kernel_code))
     functions = {call: write_function(groups[tag], strides, target) for call, tag, strides in scheduled.calls}
-    memory = Memory.of(scheduled.slots, functions.values())
+    memory = memory_of(scheduled.slots, functions.values())
     arguments, sizes = list(body_of(scheduled.kernel).arguments), memory.workspace + memory.kept
     for argument, size in zip(arguments[-1 - len(sizes) : -1], sizes, strict=True):
         argument.set_type(bytes_type(size))

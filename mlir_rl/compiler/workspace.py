@@ -7,8 +7,8 @@ from mlir import ir
 
 from mlir_rl.ir.bindings import body_of, create, integer, run_passes, users, walk
 from mlir_rl.ir.expr import Tensor
+from mlir_rl.runtime.buffers import ALIGNMENT
 
-ALIGNMENT = 64
 _MOST_STACK_ELEMENTS = 256
 # Upstream's helper function takes memrefs of any size, which cannot be passed as pointers, so it is inlined.
 _DEALLOCATE = "buffer-deallocation-pipeline,convert-bufferization-to-memref,inline{default-pipeline=},symbol-dce"

@@ -13,9 +13,9 @@ from mlir_rl.ir.bindings import body_of, create, fresh_context, parse, run_passe
 from mlir_rl.ir.convention import WEIGHT_NAME
 from mlir_rl.ir.entry import isolate_entry
 from mlir_rl.ir.harness import strip_harness
-from mlir_rl.ir.paging import snapshot
 from mlir_rl.ir.program import Program
 from mlir_rl.ir.weights import Example, example_arrays
+from mlir_rl.runtime.paging import snapshot
 
 _MOST_ELEMENTS_IN_TEXT = 16
 _NUMPY_FLOATS = ("f16", "f32", "f64")

@@ -14,8 +14,8 @@ from mlir_rl.ir.bounds import access_refusal
 from mlir_rl.ir.expr import Tensor
 from mlir_rl.ir.generic import Generic, UnschedulableError, outer_values
 from mlir_rl.ir.operation import Operation
-from mlir_rl.ir.signature import Signature
 from mlir_rl.ir.views import View, read_view
+from mlir_rl.runtime.signature import Signature
 
 
 class Graph(NamedTuple):

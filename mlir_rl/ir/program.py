@@ -31,7 +31,6 @@ from mlir_rl.ir.expr import Tensor
 from mlir_rl.ir.graph import read_graph
 from mlir_rl.ir.operation import Operation
 from mlir_rl.ir.screening import Generated
-from mlir_rl.ir.signature import Signature
 from mlir_rl.ir.signless import without_signs
 from mlir_rl.ir.size import check_loops
 from mlir_rl.ir.support import check_supported, check_types, keep_needed_globals
@@ -46,6 +45,7 @@ from mlir_rl.ir.weights import (
     load_weights,
     write_weights,
 )
+from mlir_rl.runtime.signature import Signature
 
 
 @dataclass(frozen=True, eq=False, repr=False)

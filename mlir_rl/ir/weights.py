@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from mlir_rl.errors import ProgramError
 from mlir_rl.files import replacing
 from mlir_rl.ir.bindings import place, walk
-from mlir_rl.ir.signature import Buffer, Signature
+from mlir_rl.runtime.signature import Buffer, Signature
 
 FORMAT_VERSION = 1
 _VERSION_KEY = "/format"

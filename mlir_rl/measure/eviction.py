@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 from functools import cache
 
 from mlir_rl import cpus
-from mlir_rl.compiler.buffers import Array
-from mlir_rl.compiler.llvm import Library, Source, compile_object
+from mlir_rl.compiler.llvm import Source, compile_object
+from mlir_rl.runtime.buffers import Array
+from mlir_rl.runtime.llvm import Library
 
 _FLUSH = """
 declare void @llvm.x86.clflushopt(ptr)

@@ -8,12 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlir_rl.compiler.buffers import Array, Recipe, aligned_empty, seeded
 from mlir_rl.compiler.executable import Executable
 from mlir_rl.errors import KernelError, ProgramError
 from mlir_rl.ir.expr import Apply, Constant
 from mlir_rl.ir.program import Program
-from mlir_rl.ir.signature import Buffer
 from mlir_rl.machine import Target, host
 from mlir_rl.measure.checking import roughly
 from mlir_rl.reference.frame import UndecidedError
@@ -21,6 +19,8 @@ from mlir_rl.reference.interpreter import Answer, Interpreter
 from mlir_rl.reference.interval import Interval, any_value
 from mlir_rl.reference.nodes import NoRuleError
 from mlir_rl.reference.probes import Influence
+from mlir_rl.runtime.buffers import Array, Recipe, aligned_empty, seeded
+from mlir_rl.runtime.signature import Buffer
 from mlir_rl.schedule.schedule import Plan
 
 _PLAIN = Recipe(signed=True, largest_integer=127)

@@ -9,12 +9,12 @@ from pathlib import Path
 
 import numpy as np
 
-from mlir_rl.compiler.buffers import Recipe
 from mlir_rl.errors import MlirRLError
 from mlir_rl.files import replacing
 from mlir_rl.ir.program import Program
 from mlir_rl.measure.inputs import Draw, Reference
 from mlir_rl.reference.interval import Interval
+from mlir_rl.runtime.buffers import Recipe
 from mlir_rl.store import remove_oldest
 
 FORMAT_VERSION = 3

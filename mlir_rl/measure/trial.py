@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
-from mlir_rl.compiler.buffers import Array, aligned_empty
 from mlir_rl.compiler.executable import Executable
 from mlir_rl.errors import CompileError, KernelError
 from mlir_rl.ir.program import Program
@@ -22,6 +21,7 @@ from mlir_rl.measure.job import Job, Measurement, Status, memory_refusal
 from mlir_rl.measure.leases import SPIN_MILLISECONDS, leased, spread_threads
 from mlir_rl.measure.references import ReferenceStore
 from mlir_rl.measure.timing import CAREFUL, PARALLEL, QUICK, ROOT, Run, Stopwatch, fastest, in_turns, is_loser, race
+from mlir_rl.runtime.buffers import Array, aligned_empty
 from mlir_rl.schedule.schedule import Plan, Schedule
 
 _STOPWATCH = Stopwatch()

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from mlir import ir
 
-from mlir_rl.ir.signature import DTYPES
 from mlir_rl.reference.interval import Array, Dtype
+from mlir_rl.runtime.signature import DTYPES
 
 _Index = Callable[[Sequence[Any]], Any]
 _OPERATORS: dict[type, Callable[[Any, Any], Any]] = {

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from mlir_rl.ir.program import Program
-from mlir_rl.ir.signature import Buffer
 from mlir_rl.reference import control, floats, generic, integers, tensors
 from mlir_rl.reference.frame import Frame, Rule
 from mlir_rl.reference.interval import Array, Interval
 from mlir_rl.reference.nodes import Function, Node, NoRuleError, read_function
 from mlir_rl.reference.probes import Influence, Probes
+from mlir_rl.runtime.signature import Buffer
 
 _MOST_STEPS, _LEAST_WORK_IN_A_STEP = 500_000, 1000
 """A step of the interpreter takes some microseconds, however few elements it works on."""

@@ -16,8 +16,8 @@ from mlir.runtime import get_ranked_memref_descriptor, make_nd_memref_descriptor
 from mlir_rl import Program, Schedule
 from mlir_rl.benchmarks import operators
 from mlir_rl.compiler.export import export
-from mlir_rl.compiler.openmp import openmp_library
 from mlir_rl.machine import Target, host
+from mlir_rl.runtime.openmp import openmp_library
 from mlir_rl.schedule.schedule import Plan
 from tests.support import HAZARDS, arguments_for, assert_close, hazard
 

@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 import mlir_rl
-from mlir_rl.compiler.openmp import openmp_library
 from mlir_rl.ir.builder import Builder
 from mlir_rl.machine import host
+from mlir_rl.runtime.openmp import openmp_library
 
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="it names x86 CPUs")
 

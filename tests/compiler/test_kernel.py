@@ -12,10 +12,10 @@ import torch
 import mlir_rl
 from mlir_rl import MlirRLError, Program
 from mlir_rl.benchmarks import operators
-from mlir_rl.compiler.buffers import aligned_empty
 from mlir_rl.compiler.executable import Executable
 from mlir_rl.ir.builder import Builder
 from mlir_rl.machine import Target, host
+from mlir_rl.runtime.buffers import aligned_empty
 from mlir_rl.schedule.schedule import Plan
 from tests.support import arguments_for, assert_close, hazard
 
@@ -59,6 +59,18 @@ def test_later_calls_behave_as_the_first(convert):
         with pytest.raises(MlirRLError, match="shares memory"):
             kernel(a, b, c, out=c)
     np.testing.assert_array_equal(c, C)
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, torch.no_grad, lambda: torch.autocast("cpu")])
+def test_odd_tensors_and_modes_do_not_pass_for_the_usual_ones(mode):
+    kernel, (a, b, c) = mlir_rl.compile(PROGRAM), map(torch.tensor, (A, B, C))
+    kernel(a, b, c)
+    with mode():
+        assert_close(kernel(a, b, c).numpy(), C + A @ B)
+        assert_close(kernel(torch._neg_view(a), b, c).numpy(), C - A @ B)
+        assert_close(kernel(a[:1].expand(a.shape), b, c).numpy(), C + A[:1] @ B)
+        with pytest.raises(MlirRLError, match="not int32"):
+            kernel(a.int(), b, c)
 
 
 def test_any_strides_are_accepted(kernel):

@@ -11,7 +11,7 @@ import mlir_rl
 from mlir_rl import MlirRLError
 from mlir_rl.importers.pytorch.files import from_export_file
 from mlir_rl.importers.pytorch.state import default_dtype
-from mlir_rl.ir import paging
+from mlir_rl.runtime import paging
 
 
 @dataclasses.dataclass

@@ -12,7 +12,6 @@ from benchmarks.lossy_programs import NAMES, after_matmul, lossy_program
 from benchmarks.miscompiles import inject
 from mlir_rl import Program, Schedule
 from mlir_rl.benchmarks import operators
-from mlir_rl.compiler.buffers import Recipe
 from mlir_rl.ir.builder import Builder
 from mlir_rl.limits import Limits
 from mlir_rl.machine import host
@@ -23,6 +22,7 @@ from mlir_rl.measure.meter import Meter
 from mlir_rl.measure.references import ReferenceStore
 from mlir_rl.measure.trial import Trials
 from mlir_rl.reference.interval import Interval
+from mlir_rl.runtime.buffers import Recipe
 from mlir_rl.schedule.schedule import Plan
 
 MATMUL = operators.matmul(24, 20, 48).program

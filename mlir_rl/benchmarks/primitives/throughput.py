@@ -4,10 +4,10 @@ import math
 import time
 from dataclasses import dataclass
 
-from mlir_rl.compiler.buffers import Recipe, seeded
 from mlir_rl.compiler.kernel import Kernel, compile
 from mlir_rl.errors import MlirRLError
 from mlir_rl.ir.program import Program
+from mlir_rl.runtime.buffers import Recipe, seeded
 
 
 @dataclass(frozen=True)

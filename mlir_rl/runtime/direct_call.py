@@ -4,6 +4,7 @@ A small kernel runs for less time than Python takes to loop over its arguments, 
 """
 
 import ctypes
+import math
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -12,9 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from ml_dtypes import bfloat16
 
-from mlir_rl.compiler.buffers import Array, address_of, aligned_empty
-from mlir_rl.compiler.executable import BoundCall
-from mlir_rl.ir.signature import Buffer, Signature
+from mlir_rl.runtime.buffers import Array, address_of, aligned_empty
+from mlir_rl.runtime.linking import BoundCall
+from mlir_rl.runtime.signature import Buffer, Signature
 
 Call = Callable[..., Any]
 _PASS_ON = "return otherwise(*arguments, out=out)"
@@ -27,6 +28,8 @@ class _Library(NamedTuple):
     names: dict[str, Any]
     dtype: Callable[[Buffer], Any]
     allocator: Callable[[Buffer], Callable[[], Any]]
+    guard: Callable[[Sequence[Buffer]], Callable[..., bool]] | None = None
+    """Makes a quick test of all arguments at once. Where that fails, they may still fit."""
 
 
 def is_tensor(value: object) -> bool:
@@ -75,11 +78,14 @@ def direct_call(
         for other in list(buffers)[: len(arguments) + number]
     )
     recorded = " or ".join(f"{name}.requires_grad" for name, buffer in arguments.items() if buffer.is_float)
+    if library.guard and arguments:
+        names["are_usual"] = library.guard(signature.arguments)
     lines = [
         f"if len(arguments) != {len(arguments)}: {_PASS_ON}",
         f"[{', '.join(arguments)}] = arguments",
-        f"if not ({all_fit(list(arguments))}): {_PASS_ON}",
-        *[f"if ({recorded or False}) and is_grad_enabled(): {_PASS_ON}"] * (on_tensors and not warned),
+        f"if not {'are_usual(*arguments)' if 'are_usual' in names else False}:",
+        f"    if not ({all_fit(list(arguments))}): {_PASS_ON}",
+        *[f"    if ({recorded or False}) and is_grad_enabled(): {_PASS_ON}"] * (on_tensors and not warned),
         f"if out is None: {'; '.join(f'{name} = new_{name}()' for name in results)}",
         "else:",
         "    given = out if type(out) is tuple else (out,)",
@@ -117,10 +123,20 @@ def _numpy() -> _Library:
 
 
 def _torch() -> _Library:
+    """It checks and allocates as Inductor's generated code does, in half the time that the public calls take."""
     torch = sys.modules["torch"]
+    guards = torch._C._dynamo.guards
 
     def dtype(buffer: Buffer) -> Any:
         return getattr(torch, buffer.dtype.name)
+
+    def allocator(buffer: Buffer) -> Callable[[], Any]:
+        strides = tuple(math.prod(max(1, size) for size in buffer.shape[dim + 1 :]) for dim in range(len(buffer.shape)))
+        return partial(guards._empty_strided_cpu, buffer.shape, strides, dtype(buffer))
+
+    def guard(buffers: Sequence[Buffer]) -> Callable[..., bool]:
+        patterns = [allocator(buffer)() for buffer in buffers]  # their pages are never touched
+        return guards.TensorGuards(*patterns, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
     return _Library(
         "type({0}) in plain and {0}.dtype is {0}_dtype and {0}.shape == {0}_shape and {0}.is_cpu "
@@ -128,6 +144,6 @@ def _torch() -> _Library:
         lambda _: "{0}.data_ptr()",
         {"plain": (torch.Tensor, torch.nn.Parameter), "is_grad_enabled": torch.is_grad_enabled},
         dtype,
-        # Quicker than naming a type and a device each time. The pattern's pages are never touched.
-        lambda buffer: partial(torch.empty_like, torch.empty(buffer.shape, dtype=dtype(buffer), device="cpu")),
+        allocator,
+        guard,
     )

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from mlir_rl.compiler.workspace import ALIGNMENT
-from mlir_rl.ir.signature import Buffer
+from mlir_rl.runtime.signature import Buffer
 
+ALIGNMENT = 64
 Array = NDArray[Any]
 _NO_BYTES = ctypes.c_char * 0
 

@@ -2,14 +2,12 @@
 
 import mmap
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from mlir_rl.ir.weights import Weights
+from mlir_rl.runtime.buffers import Array
 
 LEAST_BYTES = 16 << 20
 
@@ -18,7 +16,7 @@ class _Pages(mmap.mmap):
     """Ours, and shared with its file, so that dropping pages loses nothing."""
 
 
-def snapshot(weights: Weights) -> Weights:
+def snapshot(weights: Mapping[str, Array]) -> dict[str, Array]:
     """Dense copies, so that a program keeps its values when its model is trained further."""
     if sum(each.nbytes for each in weights.values()) >= LEAST_BYTES:
         with suppress(OSError):  # without room for the file, they only take more memory
@@ -26,7 +24,7 @@ def snapshot(weights: Weights) -> Weights:
     return {name: np.array(array, order="C") for name, array in weights.items()}
 
 
-def _in_file(weights: Weights) -> Weights:
+def _in_file(weights: Mapping[str, Array]) -> dict[str, Array]:
     offsets = {}
     with tempfile.TemporaryFile() as file:
         for name, array in weights.items():
@@ -37,7 +35,7 @@ def _in_file(weights: Weights) -> Weights:
     return {name: np.ndarray(each.shape, each.dtype, pages, offsets[name]) for name, each in weights.items()}
 
 
-def page_out(arrays: Iterable[NDArray[Any]]) -> None:
+def page_out(arrays: Iterable[Array]) -> None:
     """Those that are read again come back by themselves."""
     for pages in {id(each.base): each.base for each in arrays}.values():
         if isinstance(pages, _Pages):
