@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.models import MODELS, load_model
-from benchmarks.runtimes import EAGER, INDUCTOR, OURS, SYSTEMS, NetworkCase
-from mlir_rl.baselines.contender import TURN_SECONDS, Contender, ContenderError, least_in_turns
+from benchmarks.runtimes import EAGER, INDUCTOR, KERNEL_FILE_NAME, OURS, SYSTEMS, NetworkCase
+from benchmarks.saved_kernel import SAVED, SavedCase
+from mlir_rl.baselines.contender import TURN_SECONDS, Checkable, Contender, ContenderError, least_in_turns
 from mlir_rl.cli.output import print_table
 from mlir_rl.evaluation.standing import CAP, standing
 from mlir_rl.units import duration
@@ -29,17 +30,22 @@ def compare(name: str, options: argparse.Namespace) -> dict[str, Any]:
     del module
     runs = {FIRST: (OURS, FIRST, 0), WARM: (OURS, FIRST, 0)}
     runs |= {OURS: (OURS, OURS, options.budget)} if options.budget else {}
+    runs |= {SAVED: (SAVED, OURS if options.budget else FIRST, 0)}
     runs |= {peer: (peer, peer, 0) for peer in options.peers}
     contenders, seconds = {}, {}
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         for label, (system, cache, budget) in runs.items():
-            contender = stack.enter_context(closing(Contender("benchmarks.runtimes", options.threads)))
+            module_name, own = "benchmarks.runtimes", folder / cache
+            case: Checkable = NetworkCase(system, name, expected, options.threads, str(own), budget)
+            if system == SAVED:
+                module_name = "benchmarks.saved_kernel"
+                case = SavedCase(own / KERNEL_FILE_NAME, [each.numpy() for each in inputs], expected)
+            contender = stack.enter_context(closing(Contender(module_name, options.threads)))
             try:
-                case = NetworkCase(system, name, expected, options.threads, str(folder / cache), budget)
                 seconds[label], contenders[label] = contender.prepare(case)[system], contender
             except ContenderError as error:
-                if system == OURS:
+                if system not in PEERS:
                     raise SystemExit(f"{name}: our kernel fails: {error}") from None
                 print(f"{name}: {label} is left out: {error}", file=sys.stderr)
         contenders.pop(WARM).close()
@@ -60,11 +66,12 @@ def report(networks: list[dict[str, Any]]) -> None:
         ratios = [f"{times[peer] / times[ours]:.2f}" if peer in times else "" for peer in PEERS]
         against = [f"{min(peers) / times[label]:.2f}" for label in (ours, FIRST)]
         speeds.append((network["name"], duration(times[ours]), against[0], *ratios, against[1]))
-        waits = [f"{seconds[label]:.1f}" if label in seconds else "" for label in (FIRST, WARM, INDUCTOR, OURS)]
-        sizes = [f"{memory[label] / 1e6:.0f}" if label in memory else "" for label in (ours, EAGER)]
+        waits = [f"{seconds[label]:.1f}" if label in seconds else "" for label in (FIRST, WARM, SAVED, INDUCTOR, OURS)]
+        sizes = [f"{memory[label] / 1e6:.0f}" if label in memory else "" for label in (ours, SAVED, EAGER)]
         costs.append((network["name"], *waits, *sizes))
     print_table(("the peer's time over ours", "our time", "fastest peer", *PEERS, FIRST), speeds)
-    print_table(("first output (s)", FIRST, WARM, INDUCTOR, "with the budget", "our memory (MB)", EAGER), costs)
+    titles = ("first output (s)", FIRST, WARM, SAVED, INDUCTOR, "with the budget")
+    print_table((*titles, "our memory (MB)", SAVED, EAGER), costs)
     for label, pairs in timed.items():
         if found := standing(pairs):
             print(f"{label}: geometric mean {found.mean:.2f} (cap {CAP:g}), worst {found.worst:.2f}")

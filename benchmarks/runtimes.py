@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from numpy.typing import NDArray
@@ -19,6 +19,8 @@ from benchmarks.models import Model, load_model
 from mlir_rl.baselines.contender import Runner
 
 OURS, EAGER, INDUCTOR = "mlir-rl", "Eager", "Inductor"
+KERNEL_FILE_NAME = "kernel"
+"""Where our kernel is saved, in its cache."""
 
 
 @dataclass(frozen=True)
@@ -88,6 +90,8 @@ def prepare(case: NetworkCase) -> dict[str, Runner]:
     model, start = load_model(case.model), time.perf_counter()
     (call := SYSTEMS[case.system](model, case))()
     seconds = time.perf_counter() - start
+    if case.system == OURS:
+        cast(Any, call).func.save(Path(case.cache, KERNEL_FILE_NAME))
     del model
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
