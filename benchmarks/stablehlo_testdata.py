@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 import mlir_rl
 from mlir_rl.errors import MlirRLError
-from mlir_rl.runtime.signature import DTYPES
+from mlir_rl.runtime.dtypes import dtype_of
 
 _LEFT_OUT = re.compile(r"complex<|[x<]u?i[24]>")
 _CONSTANT = re.compile(r"(%\w+) = stablehlo\.constant dense<(.*)> : (tensor<.*>)")
@@ -83,7 +83,7 @@ def with_arguments(text: str, types: list[str]) -> str:
 
 def array_of(literal: str, type_: str) -> NDArray[Any]:
     *sizes, element = type_.removeprefix("tensor<").removesuffix(">").split("x")
-    shape, dtype = tuple(map(int, sizes)), np.dtype(DTYPES[element])
+    shape, dtype = tuple(map(int, sizes)), dtype_of(element)
     if not literal.startswith('"'):
         flat = np.array([_number(word, dtype) for word in re.findall(r"[^][, ]+", literal)], dtype)
     elif element == "i1" and len(literal) < 2 * np.prod(shape):

@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from mlir_rl.runtime.signature import DTYPES
+from mlir_rl.runtime.dtypes import DTYPES, dtype_of
 
 Array = NDArray[Any]
 Shape = tuple[int, ...]
@@ -210,7 +210,7 @@ def _narrowed(answer: Array, element: str) -> Array:
     """Integers wrap. A float must keep its value."""
     answer = np.asarray(answer)
     with np.errstate(all="ignore"):
-        narrow = (answer % 2 if element == "i1" else answer).astype(DTYPES[element], order="C")
+        narrow = (answer % 2 if element == "i1" else answer).astype(dtype_of(element), order="C")
     if answer.dtype.kind == "f" and (np.any(narrow.astype(np.float64) != answer) or np.any(np.abs(answer) > 2**24)):
         raise InexactError
     return np.asarray(narrow)

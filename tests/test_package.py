@@ -17,7 +17,7 @@ def test_an_episode_never_imports_torch(matmul_file):
     code = f"import gymnasium\nenv = gymnasium.make('mlir_rl:MlirRL-v1', files=[{str(matmul_file)!r}])\nenv.reset()"
     modules = modules_after(f"{code}\nenv.unwrapped.apply('vectorize(d1=16)')\nenv.unwrapped.apply('stop')")
     assert "mlir" in modules
-    assert "torch" not in modules
+    assert not {"torch", "ml_dtypes"} & set(modules)
 
 
 def test_every_public_name_resolves():

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from mlir_rl.ir.expr import Access, Apply, Constant
-from mlir_rl.runtime.signature import DTYPES
+from mlir_rl.runtime.dtypes import dtype_of
 
 if TYPE_CHECKING:
     from mlir_rl.ir.operation import Operation
@@ -108,7 +108,7 @@ def _start_of(op: Operation) -> float:
 def _value(constant: Constant) -> float | None:
     text = constant.attribute.partition(" ")[0]
     if text.startswith("0x"):  # MLIR writes the bits of what has no short decimal form
-        dtype = np.dtype(DTYPES[constant.type])
+        dtype = dtype_of(constant.type)
         return float(np.array(int(text, 16), f"u{dtype.itemsize}").view(dtype))
     return None if text in ("true", "false") else float(text)
 

@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import ml_dtypes
 import numpy as np
 
 from mlir_rl.compiler.emitter import Emitter, Value, type_text
-from mlir_rl.runtime.signature import DTYPES
+from mlir_rl.runtime.dtypes import dtype_of, float_limits
 
 FLOATS = ("bf16", "f16", "f32", "f64")
 _CONTRACT = " fastmath<contract>"
@@ -26,11 +25,11 @@ class Lanes:
 
     @property
     def limits(self) -> np.finfo[np.floating]:
-        return ml_dtypes.finfo(DTYPES[self.element])  # type: ignore[no-untyped-call]
+        return float_limits(dtype_of(self.element))
 
     def bits_of(self, number: float) -> int:
         """How this float type stores `number`."""
-        return int(np.array(number, DTYPES[self.element]).view(f"uint{self.limits.bits}"))
+        return int(np.array(number, dtype_of(self.element)).view(f"uint{self.limits.bits}"))
 
     def as_integer(self) -> Lanes:
         return self.cast("arith.bitcast", f"i{self.limits.bits}")

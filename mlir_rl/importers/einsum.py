@@ -12,7 +12,7 @@ import numpy as np
 from mlir_rl.errors import ProgramError
 from mlir_rl.ir.builder import Builder, TensorValue
 from mlir_rl.ir.program import Program
-from mlir_rl.runtime.signature import DTYPES
+from mlir_rl.runtime.dtypes import DTYPES
 
 MAX_LENGTH, MAX_DEPTH, MAX_OPERANDS = 10_000, 100, 64
 _ELEMENTS = ("bf16", "f16", "f32", "f64", "i8", "i16", "i32", "i64", "ui8", "ui16", "ui32", "ui64")

@@ -50,7 +50,7 @@ def _bind_weights(function: ir.Operation, values: dict[str, NDArray[Any]]) -> di
         argument = block.arguments[len(block.arguments) - 1]
         with ir.InsertionPoint.at_block_begin(block):
             if value.dtype.kind in "iu" or (value.size == 1 and value.dtype.kind != "b"):
-                literal = ir.DenseElementsAttr.get(value.view(f"i{value.itemsize}"), type=argument.type)
+                literal = ir.DenseElementsAttr.get(value.copy().view(f"i{value.itemsize}"), type=argument.type)
                 argument.replace_all_uses_with(create("arith.constant", result=argument.type, value=literal))
             else:
                 weights[name] = value

@@ -19,7 +19,8 @@ from mlir_rl.ir.bindings import (
 from mlir_rl.ir.harness import strip_harness
 from mlir_rl.ir.signless import SIGN_CASTS
 from mlir_rl.ir.support import check_types
-from mlir_rl.runtime.signature import DTYPES, Buffer, Signature
+from mlir_rl.runtime.dtypes import DTYPES
+from mlir_rl.runtime.signature import Buffer, Signature
 
 KERNEL = "kernel"
 WEIGHT_NAME = "weight"

@@ -9,7 +9,7 @@ from mlir_rl.ir.bindings import ANY_OP, TAG, body_of, linalg_ops, place, run_tra
 from mlir_rl.ir.expr import element_bytes
 from mlir_rl.ir.signless import signless
 from mlir_rl.limits import Limits, how_to_raise
-from mlir_rl.runtime.signature import DTYPES
+from mlir_rl.runtime.dtypes import DTYPES
 
 _WHOLE_DIALECTS = ("arith.", "index.", "math.", "scf.")
 _EXCEPTIONS = ("arith.scaling_extf", "arith.scaling_truncf")

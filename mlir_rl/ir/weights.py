@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 from mlir import ir
 from numpy.typing import NDArray
@@ -14,6 +13,7 @@ from numpy.typing import NDArray
 from mlir_rl.errors import ProgramError
 from mlir_rl.files import replacing
 from mlir_rl.ir.bindings import place, walk
+from mlir_rl.runtime.dtypes import dtype_of, is_bfloat16
 from mlir_rl.runtime.signature import Buffer, Signature
 
 FORMAT_VERSION = 1
@@ -42,9 +42,7 @@ def write_weights(path: Path, weights: Weights) -> None:
     with replacing(path) as draft, zipfile.ZipFile(draft, "w") as archive:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.save(
-                    member, array.view(_STORED_BF16) if array.dtype == ml_dtypes.bfloat16 else array, allow_pickle=False
-                )
+                np.save(member, array.view(_STORED_BF16) if is_bfloat16(array.dtype) else array, allow_pickle=False)
 
 
 def load_weights(source: Weights | Path, signature: Signature, origin: str) -> Weights:
@@ -113,6 +111,4 @@ def _read(path: Path, origin: str, prefix: str = "") -> Weights:
     if (version := int(weights.pop(_VERSION_KEY, FORMAT_VERSION))) > FORMAT_VERSION:
         cause = f"it is in format {version}, and this release reads up to {FORMAT_VERSION}; upgrade mlir-rl"
         raise ProgramError(f"{path}: {cause}")
-    return {
-        name: each.view(ml_dtypes.bfloat16) if each.dtype == _STORED_BF16 else each for name, each in weights.items()
-    }
+    return {name: each.view(dtype_of("bf16")) if each.dtype == _STORED_BF16 else each for name, each in weights.items()}

@@ -10,7 +10,7 @@ import numpy as np
 from mlir import ir
 
 from mlir_rl.reference.interval import Array, Dtype
-from mlir_rl.runtime.signature import DTYPES
+from mlir_rl.runtime import dtypes
 
 _Index = Callable[[Sequence[Any]], Any]
 _OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
@@ -66,7 +66,8 @@ def dtype_of(type_: ir.Type) -> Dtype:
     """That of its elements, signless. A vector, or a type that NumPy lacks, gives `object`."""
     is_array = isinstance(type_, ir.ShapedType) and not isinstance(type_, ir.VectorType)
     element = str(type_.element_type if is_array else type_)
-    return np.dtype(DTYPES.get(element.removeprefix("u"), "object"))
+    signless = element.removeprefix("u")
+    return dtypes.dtype_of(signless) if signless in dtypes.DTYPES else np.dtype(object)
 
 
 def plain(attribute: ir.Attribute, code: str) -> Any:

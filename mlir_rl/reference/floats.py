@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from functools import cache, partial, reduce
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from mlir_rl.reference.interval import JUMP, Array, Dtype, Interval
+from mlir_rl.runtime.dtypes import float_limits
 
 _ROUNDING_ULPS = 2.5
 """Six standard deviations of the difference between two roundings."""
@@ -18,19 +18,16 @@ _MATH_ULPS = {2: 1, 4: 16, 8: 16}
 """By the bytes of an element. Half precision is computed in single precision, and rounded once more."""
 
 
-_limits: Callable[[Dtype], Any] = ml_dtypes.finfo
-
-
 @cache
 def epsilon(dtype: Dtype) -> float:
-    return float(_limits(dtype).eps)
+    return float(float_limits(dtype).eps)
 
 
 @cache
 def _least(dtype: Dtype) -> float:
     """The finest step to rely on. Vector math may flush a subnormal result to zero."""
     flushed = np.finfo(np.float64 if dtype.itemsize == 8 else np.float32).smallest_normal
-    return max(float(_limits(dtype).smallest_subnormal), float(flushed))
+    return max(float(float_limits(dtype).smallest_subnormal), float(flushed))
 
 
 def rounded(wide: Array, spread: Array, dtype: Dtype, operands: Sequence[Interval], may_fuse: bool = False) -> Interval:
@@ -187,7 +184,7 @@ def _classified(test: Callable[[Array], Array], operand: Interval) -> Interval:
 
 
 def _is_normal(value: Array) -> Array:
-    return np.isfinite(value) & (np.abs(value) >= _limits(value.dtype).smallest_normal)
+    return np.isfinite(value) & (np.abs(value) >= float_limits(value.dtype).smallest_normal)
 
 
 def _error_function(name: str, wide: Array) -> Array:

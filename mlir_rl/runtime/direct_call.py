@@ -11,9 +11,9 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-from ml_dtypes import bfloat16
 
 from mlir_rl.runtime.buffers import Array, address_of, aligned_empty
+from mlir_rl.runtime.dtypes import dtype_of, is_bfloat16
 from mlir_rl.runtime.linking import BoundCall
 from mlir_rl.runtime.signature import Buffer, Signature
 
@@ -42,12 +42,12 @@ def as_numpy(value: Any) -> Any:
     if not is_tensor(value):
         return value
     torch, tensor = sys.modules["torch"], value.detach().resolve_neg()
-    return tensor.view(torch.int16).numpy().view(bfloat16) if tensor.dtype is torch.bfloat16 else tensor.numpy()
+    return tensor.view(torch.int16).numpy().view(dtype_of("bf16")) if tensor.dtype is torch.bfloat16 else tensor.numpy()
 
 
 def as_tensor(array: Array) -> Any:
     torch = sys.modules["torch"]
-    if array.dtype == bfloat16:
+    if is_bfloat16(array.dtype):
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
 
@@ -115,7 +115,7 @@ def direct_call(
 def _numpy() -> _Library:
     return _Library(
         "type({0}) is ndarray and {0}.shape == {0}_shape and {0}.dtype == {0}_dtype and {0}.flags.carray",
-        lambda buffer: "{0}.ctypes.data" if buffer.dtype == bfloat16 else "address_of({0})",
+        lambda buffer: "{0}.ctypes.data" if is_bfloat16(buffer.dtype) else "address_of({0})",
         {"ndarray": np.ndarray, "address_of": address_of},
         lambda buffer: buffer.dtype,
         lambda buffer: partial(aligned_empty, buffer.shape, buffer.dtype),

@@ -3,19 +3,9 @@
 import math
 from dataclasses import dataclass
 
-import ml_dtypes
 import numpy as np
 
-DTYPES = {
-    "bf16": np.dtype(ml_dtypes.bfloat16).name,
-    "f16": "float16",
-    "f32": "float32",
-    "f64": "float64",
-    "i1": "bool",
-    "index": "int64",
-    **{f"{sign}i{bits}": f"int{bits}" for sign in ("", "s") for bits in (8, 16, 32, 64)},
-    **{f"ui{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
-}
+from mlir_rl.runtime.dtypes import dtype_of
 
 
 @dataclass(frozen=True)
@@ -31,7 +21,7 @@ class Buffer:
 
     @property
     def dtype(self) -> np.dtype[np.generic]:
-        return np.dtype(DTYPES[self.element])
+        return dtype_of(self.element)
 
     @property
     def is_float(self) -> bool:

@@ -8,7 +8,7 @@ import pytest
 from scipy import special
 
 import mlir_rl
-from mlir_rl.runtime.signature import DTYPES
+from mlir_rl.runtime.dtypes import DTYPES
 
 FLOATS = ["bf16", "f16", "f32", "f64"]
 INTEGERS = ["i1", "i8", "i16", "i32", "i64", "index"]

@@ -4,7 +4,7 @@ import pytest
 import mlir_rl
 from mlir_rl import Program
 from mlir_rl.benchmarks import operators
-from mlir_rl.runtime.signature import DTYPES
+from mlir_rl.runtime.dtypes import DTYPES
 from tests.support import random_plan
 
 

@@ -129,7 +129,7 @@ def test_importing_works_in_a_back_end_of_torch_compile_and_keeps_its_cache():
 
 def test_weights_that_are_kept_in_a_file_outlive_packing_training_and_pickling(monkeypatch):
     monkeypatch.setattr(paging, "LEAST_BYTES", 0)
-    module, x = torch.nn.Linear(40, 48).requires_grad_(False), torch.randn(5, 40)
+    module, x = torch.nn.Linear(140, 264).requires_grad_(False), torch.randn(5, 140)
     program, expected = mlir_rl.from_torch(module, x), module(x)
     assert not any(each.flags.owndata for name, each in program.load_weights().items() if name[0] != "/")
     module.weight += 1

@@ -3,9 +3,10 @@
 import math
 from typing import Any
 
-import ml_dtypes
 import torch
 from numpy.typing import NDArray
+
+from mlir_rl.runtime.dtypes import dtype_of
 
 SIGNLESS = {
     torch.bool: "i1",
@@ -47,5 +48,5 @@ def literal(number: Number, dtype: torch.dtype) -> str:
 def to_numpy(tensor: torch.Tensor) -> NDArray[Any]:
     """It may share the tensor's memory."""
     if tensor.dtype == torch.bfloat16:
-        return to_numpy(tensor.detach().view(torch.int16)).view(ml_dtypes.bfloat16)
+        return to_numpy(tensor.detach().view(torch.int16)).view(dtype_of("bf16"))
     return tensor.numpy(force=True)

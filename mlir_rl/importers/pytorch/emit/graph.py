@@ -56,7 +56,7 @@ def write_function(module: GraphModule, constants: dict[str, Tensor], origin: st
     parameters += [f"{value.name}: {value.type}" for value, _ in writer.weights.values()]
     head = f"func.func @main({', '.join(parameters)}) -> ({result_types}) {{"
     text = "\n".join([head, *code.lines, f"return {results} : {result_types}", "}"])
-    return Lowered(text, {name: to_numpy(tensor.contiguous()) for name, (_, tensor) in writer.weights.items()})
+    return Lowered(text, {name: to_numpy(tensor) for name, (_, tensor) in writer.weights.items()})
 
 
 def _outer_type(x: GraphValue) -> str:
