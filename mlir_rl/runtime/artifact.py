@@ -3,8 +3,9 @@
 import json
 import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,11 +17,12 @@ from mlir_rl.runtime.buffers import Array
 from mlir_rl.runtime.faults import Faults
 from mlir_rl.runtime.isa import lacking
 from mlir_rl.runtime.linking import Code, Memory
-from mlir_rl.runtime.paging import snapshot
+from mlir_rl.runtime.paging import stored
 from mlir_rl.runtime.signature import Buffer, Signature
 
 FORMAT_VERSION = 1
 _DESCRIPTION = "kernel.json"
+_PART_BYTES = 1 << 20
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, LookupError, TypeError, ValueError, RuntimeError)
 
 
@@ -76,14 +78,15 @@ def _artifact(archive: zipfile.ZipFile, description: dict[str, Any]) -> Artifact
         group: tuple(Buffer(**each | {"shape": tuple(each["shape"])}) for each in buffers)
         for group, buffers in description["signature"].items()
     }
-    weights = {
-        str(number): np.frombuffer(archive.read(f"weights/{number}"), buffer.dtype).reshape(buffer.shape)
-        for number, buffer in enumerate(groups["weights"])
-    }
+
+    def parts(number: int) -> Iterator[bytes]:
+        with archive.open(f"weights/{number}") as member:
+            yield from iter(partial(member.read, _PART_BYTES), b"")
+
     code = Code(**{name: description[name] for name in Code._fields})._replace(
         objects=[archive.read(f"objects/{number}.o") for number in range(description["objects"])],
         faults=Faults(dict(description["faults"])),
         memory=Memory(**description["memory"]),
     )
-    stored = list(snapshot(weights).values())
-    return Artifact(code, Signature(**groups), stored, description["schedule"], description["threads"])
+    weights = stored(groups["weights"], parts)
+    return Artifact(code, Signature(**groups), weights, description["schedule"], description["threads"])

@@ -1,16 +1,20 @@
 """Keeping large weights in an unnamed file, so that those which a kernel has packed need not stay in memory."""
 
+import math
 import mmap
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 
 import numpy as np
 
 from mlir_rl.runtime.buffers import Array
+from mlir_rl.runtime.signature import Buffer
 
 LEAST_BYTES = 16 << 20
 _BLOCK = 128
+
+Bytes = bytes | memoryview
 
 
 class _Pages(mmap.mmap):
@@ -19,21 +23,31 @@ class _Pages(mmap.mmap):
 
 def snapshot(weights: Mapping[str, Array]) -> dict[str, Array]:
     """Dense copies, so that a program keeps its values when its model is trained further."""
-    if sum(each.nbytes for each in weights.values()) >= LEAST_BYTES:
+    arrays = list(weights.values())
+
+    def parts(number: int) -> Iterator[Bytes]:
+        return (part.reshape(-1).view(np.uint8).data for part in _dense_parts(arrays[number]))
+
+    return dict(zip(weights, stored(arrays, parts), strict=True))
+
+
+def stored(likes: Sequence[Array | Buffer], parts: Callable[[int], Iterable[Bytes]]) -> list[Array]:
+    """An array like each of `likes`, from the pieces that `parts` gives for its number. No more is held at once."""
+    if sum(math.prod(each.shape) * each.dtype.itemsize for each in likes) >= LEAST_BYTES:
         with suppress(OSError):  # without room for the file, they only take more memory
-            return _in_file(weights)
-    return {name: np.array(array, order="C") for name, array in weights.items()}
+            return _in_file(likes, parts)
+    return [np.ndarray(each.shape, each.dtype, bytearray().join(parts(number))) for number, each in enumerate(likes)]
 
 
-def _in_file(weights: Mapping[str, Array]) -> dict[str, Array]:
-    offsets = {}
+def _in_file(likes: Sequence[Array | Buffer], parts: Callable[[int], Iterable[Bytes]]) -> list[Array]:
+    offsets = []
     with tempfile.TemporaryFile() as file:
-        for name, array in weights.items():
-            offsets[name] = file.seek(-file.tell() % mmap.PAGESIZE, 1)
-            file.writelines(part.reshape(-1).view(np.uint8).data for part in _dense_parts(array))
-        file.flush()
+        for number in range(len(likes)):
+            offsets.append(file.seek(-file.tell() % mmap.PAGESIZE, 1))
+            file.writelines(parts(number))
+        file.truncate(file.tell() + 1)  # an empty array may come last, past the end of the others
         pages = _Pages(file.fileno(), 0)
-    return {name: np.ndarray(each.shape, each.dtype, pages, offsets[name]) for name, each in weights.items()}
+    return [np.ndarray(each.shape, each.dtype, pages, offset) for each, offset in zip(likes, offsets, strict=True)]
 
 
 def _dense_parts(array: Array) -> Iterator[Array]:

@@ -14,7 +14,7 @@ from torch import nn
 import mlir_rl
 from mlir_rl import MlirRLError, Program
 from mlir_rl.ir.builder import Builder
-from mlir_rl.runtime import isa
+from mlir_rl.runtime import isa, paging
 from tests.support import FORMATS, assert_close
 
 SAMPLE = FORMATS / "kernel-v1.zip"
@@ -61,7 +61,9 @@ def test_a_loaded_kernel_reports_faults_and_saves_over_its_own_file(tmp_path):
         kernel(numbers, numbers - 1)
 
 
-def test_bfloat16_weights_are_kept(tmp_path):
+@pytest.mark.parametrize("least_bytes_in_a_file", [0, 1 << 30])
+def test_bfloat16_weights_are_kept(tmp_path, monkeypatch, least_bytes_in_a_file):
+    monkeypatch.setattr(paging, "LEAST_BYTES", least_bytes_in_a_file)
     module, x = nn.Linear(8, 8).bfloat16(), torch.ones(2, 8).bfloat16()
     mlir_rl.compile(mlir_rl.from_torch(module, x)).save(tmp_path / "kernel")
     got = mlir_rl.load(tmp_path / "kernel")(np.ones((2, 8), ml_dtypes.bfloat16))
