@@ -24,6 +24,8 @@ _CLOSING_SECONDS = 0.6
 """For the last check, and for compiling the winner."""
 _MOST_RACING_SECONDS, _RACING_SHARE = 1.5, 0.03
 _COMPILING_SECONDS = 0.05
+_MARGIN = 1.02
+"""By which a finalist must beat the first answer. A smaller lead seldom holds with buffers at other addresses."""
 _HOPELESS_OVER_GUESS = 3
 _ROOT_CYCLES_PER_BUDGET_SECOND = 1e6
 _DOUBTFUL_OVER_GUESS = 2
@@ -45,7 +47,7 @@ class Setting:
 
 def tune_whole(program: Program, setting: Setting, budget: Budget, report: Report) -> Tuned:
     meter, space = setting.meter, setting.space(program)
-    guess = first_guess(space, samples=0)
+    guess = first_guess(space)
     if with_root := _root_may_win(space, guess, budget):
         checked_root(program, meter)
     searching = replace(budget, seconds=_searching_seconds(budget.seconds))
@@ -117,4 +119,7 @@ def _finalists(search: Search, guess: Plan, meter: Meter, budget: Budget) -> lis
         return plans
     racing = min(_MOST_RACING_SECONDS, seconds - len(entrants) * _COMPILING_SECONDS)
     times = meter.race(entrants, search.space.menu.threads, racing).result().race_ns
-    return [entrants[number] for number in np.argsort(times)] + plans[len(times) :]
+    judged = [
+        ns / (_MARGIN if plan.schedule == guess.schedule else 1) for plan, ns in zip(entrants, times, strict=False)
+    ]
+    return [entrants[number] for number in np.argsort(judged)] + plans[len(times) :]
