@@ -40,7 +40,7 @@ def pickled_lesson(seed: int) -> bytes:
     program, machine = benchmarks[seed % len(benchmarks)].program, Simulator(RANDOM).machine(random)
     menu = default_menu(int(random.choice([1, 1, 1, 2, 2, 4])))
     population = Population(space := Space(program, menu, seed, machine, _guide()))
-    population.consult(_guide().on(machine))
+    population.consult()
     for number in range(_BRED):
         population.breed(number)
     timed = [(plan.schedule, round(cycles)) for cycles, plan in population.members()]

@@ -7,11 +7,10 @@ from typing import TypeVar
 from mlir_rl.schedule.schedule import Plan, Schedule
 from mlir_rl.search.driver import Batches, Search
 from mlir_rl.search.sketches import sketches
-from mlir_rl.search.space import Guide, Space, structure_key
+from mlir_rl.search.space import Space, structure_key
 
 _KEPT_PER_STRUCTURE = 3
 _STRUCTURES = 48
-SAMPLES = 24
 _SKETCHES_MEASURED = 6
 _Item = TypeVar("_Item")
 
@@ -29,7 +28,7 @@ class Population:
     def breed(self, number: int) -> None:
         space, random = self._space, self._space.random
         if number % 16 == 0 or not self._ranked:
-            self._ranked = sorted(self._by_structure.values(), key=lambda kept: kept[0][0])[:_STRUCTURES]
+            self._ranked = self._structures()[:_STRUCTURES]
         self._bred += 1
         if self._bred <= 12 or len(self._seen) < 12 or random.random() < 0.03:
             self.add(space.mutated(space.fused()) if number % 2 else space.fused())
@@ -43,14 +42,10 @@ class Population:
             self.add(plan)
         return plans
 
-    def consult(self, guide: Guide, samples: int = SAMPLES) -> Plan:
-        """Add the policy's schedules, and give its likeliest."""
-        space = self._space
-        likeliest = guide.likeliest(space.root, space.menu.threads)
-        drawn = guide.samples(space.root, space.menu.threads, samples, space.random.getrandbits(32)) if samples else []
-        for plan in (likeliest, *drawn):
+    def consult(self, sampling: bool = True) -> None:
+        """Add the policy's schedules, if there is a policy."""
+        for plan in (*self._space.likeliest, *(self._space.samples if sampling else ())):
             self.add(plan)
-        return likeliest
 
     def add(self, plan: Plan) -> None:
         if plan.schedule not in self._seen and self._space.allows(plan):
@@ -66,7 +61,7 @@ class Population:
 
     def leaders(self) -> list[Plan]:
         """The best of each structure, the most promising first."""
-        return [kept[0][1] for kept in sorted(self._by_structure.values(), key=lambda kept: kept[0][0])]
+        return [kept[0][1] for kept in self._structures()]
 
     def best(self) -> Plan:
         """The schedule that looks fastest, or the root if there is no other."""
@@ -86,6 +81,9 @@ class Population:
         ]
         return [plan for _, plan in sorted(filter(None, offers), key=lambda pair: pair[0])[:count]]
 
+    def _structures(self) -> list[list[tuple[float, Plan]]]:
+        return sorted(self._by_structure.values(), key=lambda kept: kept[0][0])
+
 
 def evolutionary(search: Search) -> Batches:
     """With a guide, it starts from the policy's schedules, and the estimate is the cost model's."""
@@ -93,8 +91,8 @@ def evolutionary(search: Search) -> Batches:
     population = Population(space)
     sketched = population.sketch()[:_SKETCHES_MEASURED]
     if guide := space.guide:
-        likeliest = population.consult(guide)
-        yield [*population.promising(search, 4), likeliest, *sketched]
+        population.consult()
+        yield [*population.promising(search, 4), *space.likeliest, *sketched]
     else:
         yield sketched
     for number in budget.timed_range(int(min(5000, 20 * budget.measurements)), 0.12):

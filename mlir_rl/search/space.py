@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
+from functools import cached_property
 from random import Random
 from typing import Protocol
 
@@ -23,6 +24,7 @@ from mlir_rl.schedule.transformation import WHOLE, Choice, Menu, Stage, Transfor
 TransformationKind = type[Transformation]
 _Chooser = Callable[[Choice], int]
 _FINISHES_TRIED = 4
+_SAMPLES = 24
 _STEP_PENALTY = 1.004
 """Of two schedules that look as fast, the shorter wins."""
 
@@ -49,6 +51,17 @@ class Space:
         self.guide = guide and guide.on(machine)
         self.root = Plan.of(program)
         self._openers = [action for action in menu.actions if action not in (Stop, Vectorize)]
+
+    @cached_property
+    def likeliest(self) -> list[Plan]:
+        """The guide's likeliest schedule, if there is a guide."""
+        return [self.guide.likeliest(self.root, self.menu.threads)] if self.guide else []
+
+    @cached_property
+    def samples(self) -> list[Plan]:
+        """The guide's, which a first guess and the search after it share."""
+        guide = self.guide
+        return guide.samples(self.root, self.menu.threads, _SAMPLES, self.random.getrandbits(32)) if guide else []
 
     def allows(self, plan: Plan) -> bool:
         """The cache and the policy do not know which transformations the user has turned off."""

@@ -77,7 +77,7 @@ def tune_blocks(program: Program, setting: Setting, budget: Budget, report: Repo
 def _guess(block: Block, setting: Setting) -> Plan:
     """Guesses are stored, since a warm start has no time to make them again."""
     space = setting.space(block.program)
-    text = setting.guesses.get(block.program.hash, lambda: str(first_guess(space, samples=0).schedule).encode())
+    text = setting.guesses.get(block.program.hash, lambda: str(first_guess(space, sampling=False).schedule).encode())
     known = known_plans(block.program, [(text.decode(), 0)])
     guess = known[0][0] if known else space.root
     return best_known(space, guess, remembered(space, setting.meter))

@@ -13,7 +13,7 @@ from mlir_rl.measure.timing import LEAST_LAPS
 from mlir_rl.schedule.schedule import Plan
 from mlir_rl.schedule.transformation import Menu
 from mlir_rl.search.driver import Budget, Method, Search, remembered
-from mlir_rl.search.evolution import SAMPLES, Population
+from mlir_rl.search.evolution import Population
 from mlir_rl.search.space import Guide, Space
 from mlir_rl.store import Store
 from mlir_rl.tuning.outcome import Tuned, checked_root
@@ -85,11 +85,10 @@ def best_known(space: Space, guess: Plan, known: Sequence[Plan]) -> Plan:
     return known[0] if space.estimate(known[0]) <= margin * space.estimate(guess) else guess
 
 
-def first_guess(space: Space, samples: int = SAMPLES) -> Plan:
+def first_guess(space: Space, sampling: bool = True) -> Plan:
     population = Population(space)
     population.sketch(few=True)
-    if space.guide:
-        population.consult(space.guide, samples)
+    population.consult(sampling)
     return population.best()
 
 
