@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.models import MODELS, load_model
-from benchmarks.runtimes import EAGER, INDUCTOR, KERNEL_FILE_NAME, OURS, SYSTEMS, NetworkCase
+from benchmarks.runtimes import EAGER, INDUCTOR, OURS, SYSTEMS, NetworkCase
 from benchmarks.saved_kernel import SAVED, SavedCase
 from mlir_rl.baselines.contender import TURN_SECONDS, Checkable, Contender, ContenderError, least_in_turns
 from mlir_rl.cli.output import print_table
@@ -30,17 +30,20 @@ def compare(name: str, options: argparse.Namespace) -> dict[str, Any]:
     del module
     runs = {FIRST: (OURS, FIRST, 0), WARM: (OURS, FIRST, 0)}
     runs |= {OURS: (OURS, OURS, options.budget)} if options.budget else {}
-    runs |= {SAVED: (SAVED, OURS if options.budget else FIRST, 0)}
+    runs |= {SAVED: (SAVED, SAVED, 0)}
     runs |= {peer: (peer, peer, 0) for peer in options.peers}
     contenders, seconds = {}, {}
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        saved = folder / "kernel"
         for label, (system, cache, budget) in runs.items():
             module_name, own = "benchmarks.runtimes", folder / cache
-            case: Checkable = NetworkCase(system, name, expected, options.threads, str(own), budget)
+            # Only our last run saves its kernel, since writing the weights out would slow the start of the next.
+            save_to = saved if label == (OURS if options.budget else WARM) else None
+            case: Checkable = NetworkCase(system, name, expected, options.threads, str(own), budget, save_to)
             if system == SAVED:
                 module_name = "benchmarks.saved_kernel"
-                case = SavedCase(own / KERNEL_FILE_NAME, [each.numpy() for each in inputs], expected)
+                case = SavedCase(saved, [each.numpy() for each in inputs], expected)
             contender = stack.enter_context(closing(Contender(module_name, options.threads)))
             try:
                 seconds[label], contenders[label] = contender.prepare(case)[system], contender

@@ -19,8 +19,6 @@ from benchmarks.models import Model, load_model
 from mlir_rl.baselines.contender import Runner
 
 OURS, EAGER, INDUCTOR = "mlir-rl", "Eager", "Inductor"
-KERNEL_FILE_NAME = "kernel"
-"""Where our kernel is saved, in its cache."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +30,8 @@ class NetworkCase:
     cache: str
     """A folder for what the system compiles."""
     budget: float = 0
+    save_to: Path | None = None
+    """For our kernel."""
     element: str = "f32"
 
 
@@ -90,8 +90,8 @@ def prepare(case: NetworkCase) -> dict[str, Runner]:
     model, start = load_model(case.model), time.perf_counter()
     (call := SYSTEMS[case.system](model, case))()
     seconds = time.perf_counter() - start
-    if case.system == OURS:
-        cast(Any, call).func.save(Path(case.cache, KERNEL_FILE_NAME))
+    if case.save_to:
+        cast(Any, call).func.save(case.save_to)
     del model
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
