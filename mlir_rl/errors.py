@@ -31,3 +31,9 @@ class KernelDivisionError(KernelError, ZeroDivisionError):
 
 class MismatchError(MlirRLError):
     """A kernel does not give what the framework that its program came from gave."""
+
+
+def refuse_newer(path: object, version: int, newest: int, kind: type[MlirRLError] = MlirRLError) -> None:
+    """For a stored file that a later release wrote."""
+    if version > newest:
+        raise kind(f"{path}: it is in format {version}, and this release reads up to {newest}; upgrade mlir-rl")

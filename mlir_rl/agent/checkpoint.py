@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from mlir_rl.env.actions import spaces_of
-from mlir_rl.errors import MlirRLError
+from mlir_rl.errors import MlirRLError, refuse_newer
 from mlir_rl.files import AnyPath, replacing
 from mlir_rl.schedule.transformation import Menu
 
@@ -51,9 +51,7 @@ def load(path: Path) -> dict[str, Any]:
         contents = None
     if not isinstance(contents, dict) or not isinstance(contents.get("format"), int):
         raise MlirRLError(f"{path}: it is damaged, or no mlir-rl checkpoint")
-    if contents["format"] > FORMAT_VERSION:
-        cause = f"it is in format {contents['format']}, and this release reads up to {FORMAT_VERSION}; upgrade mlir-rl"
-        raise MlirRLError(f"{path}: {cause}")
+    refuse_newer(path, contents["format"], FORMAT_VERSION)
     if not isinstance(contents.get("spaces"), dict):
         raise MlirRLError(f"{path}: it is damaged, or no mlir-rl checkpoint")
     return contents

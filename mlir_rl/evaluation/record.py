@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, Field, PositiveInt, TypeAdapter, ValidationError
 
-from mlir_rl.errors import MlirRLError
+from mlir_rl.errors import MlirRLError, refuse_newer
 from mlir_rl.files import read_json, write_text
 from mlir_rl.measure.job import Status
 
@@ -94,9 +94,8 @@ def read_evaluation(path: Path) -> Evaluation:
 
 def validated(kind: type[_Valid], contents: Any, path: Path) -> _Valid:
     version = contents.get("format") if isinstance(contents, dict) else None
-    if isinstance(version, int) and version > FORMAT_VERSION:
-        cause = f"it is in format {version}, and this release reads up to {FORMAT_VERSION}; upgrade mlir-rl"
-        raise MlirRLError(f"{path}: {cause}")
+    if isinstance(version, int):
+        refuse_newer(path, version, FORMAT_VERSION)
     try:
         return TypeAdapter(kind).validate_python(contents)
     except ValidationError as error:

@@ -10,7 +10,7 @@ import numpy as np
 from mlir import ir
 from numpy.typing import NDArray
 
-from mlir_rl.errors import ProgramError
+from mlir_rl.errors import ProgramError, refuse_newer
 from mlir_rl.files import replacing
 from mlir_rl.ir.bindings import place, walk
 from mlir_rl.runtime.dtypes import dtype_of, is_bfloat16
@@ -108,7 +108,5 @@ def _read(path: Path, origin: str, prefix: str = "") -> Weights:
         raise ProgramError(f"{origin}: its weights are missing: {path}: {error.strerror}") from None
     except (EOFError, ValueError, zipfile.BadZipFile):
         raise ProgramError(f"{path}: it is damaged, or no file of weights") from None
-    if (version := int(weights.pop(_VERSION_KEY, FORMAT_VERSION))) > FORMAT_VERSION:
-        cause = f"it is in format {version}, and this release reads up to {FORMAT_VERSION}; upgrade mlir-rl"
-        raise ProgramError(f"{path}: {cause}")
+    refuse_newer(path, int(weights.pop(_VERSION_KEY, FORMAT_VERSION)), FORMAT_VERSION, ProgramError)
     return {name: each.view(dtype_of("bf16")) if each.dtype == _STORED_BF16 else each for name, each in weights.items()}

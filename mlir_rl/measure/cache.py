@@ -12,7 +12,7 @@ from typing import NamedTuple
 import platformdirs
 
 from mlir_rl.compiler.pipeline import PIPELINE_VERSION
-from mlir_rl.errors import MlirRLError
+from mlir_rl.errors import MlirRLError, refuse_newer
 from mlir_rl.locks import locked
 from mlir_rl.measure.database import Database, journal_mode
 from mlir_rl.measure.job import Measurement
@@ -57,9 +57,7 @@ class Key(NamedTuple):
 def format_of(database: sqlite3.Connection, path: Path) -> int:
     """0 for an empty database. One that this release must not touch is refused."""
     (version,) = database.execute("PRAGMA user_version").fetchone()
-    if version > FORMAT_VERSION:
-        cause = f"it is in format {version}, and this release reads up to {FORMAT_VERSION}; upgrade mlir-rl"
-        raise MlirRLError(f"{path}: {cause}")
+    refuse_newer(path, version, FORMAT_VERSION)
     tables = {name for (name,) in database.execute("SELECT name FROM sqlite_master")}
     if not tables >= {"programs", "measurements"} if version else tables:
         raise MlirRLError(f"{path}: it is a database, but no mlir-rl cache")

@@ -128,7 +128,7 @@ class Trials:
             executables = [self._compile(plan, Target(job.machine, each.threads)) for plan, each in plans]
             self._check_memory(bench.program, sum(each.workspace_bytes + each.kept_bytes for each in executables))
             root = self._compile(Plan.of(bench.program), Target(job.machine)) if job.paired_seconds else None
-            if not any(each.parallel for each in executables):
+            if not any(each.code.parallel for each in executables):
                 return self._check_and_time(job, bench, executables, root)
         threads = max(each.threads for each in job.entrants)
         with leased(self._cores, threads) as cores:
@@ -153,7 +153,7 @@ class Trials:
             sides = [(run, first), *(self._checked(job, bench, each, seconds, run.results) for each in rivals)]
             times = race([each.ns for each, _ in sides], [each.ns for _, each in sides], job.race_seconds)
             return bench.passed(times[0], race_ns=tuple(times))
-        effort = CAREFUL if job.careful else PARALLEL if executable.parallel else QUICK
+        effort = CAREFUL if job.careful else PARALLEL if executable.code.parallel else QUICK
         time_ns = fastest(run, first, effort, patience_seconds, job.cutoff_ns)
         return bench.passed(time_ns, cut_off=is_loser(time_ns, job.cutoff_ns))
 
@@ -173,7 +173,7 @@ class Trials:
             for result in run.results:
                 checking.poison(result)
         first = run()
-        if executable.parallel:
+        if executable.code.parallel:
             spread_threads()  # that run may have started them
         if difference := checking.mismatch(run.results, checking.loosened(bench.reference.results, slack)):
             raise _FailedError("wrong_result", f"{job.origin}: {difference}")

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mlir_rl.errors import MlirRLError
+from mlir_rl.errors import MlirRLError, refuse_newer
 from mlir_rl.files import replacing
 from mlir_rl.runtime.buffers import Array
 from mlir_rl.runtime.faults import Faults
@@ -65,9 +65,7 @@ def read_artifact(path: Path) -> Artifact:
 
 
 def _check_runs_here(path: Path, description: dict[str, Any]) -> None:
-    if (version := description["format"]) > FORMAT_VERSION:
-        cause = f"it is in format {version}, and this release reads up to {FORMAT_VERSION}; upgrade mlir-rl"
-        raise MlirRLError(f"{path}: {cause}")
+    refuse_newer(path, description["format"], FORMAT_VERSION)
     if missing := lacking(description["instructions"]):
         cause = f"it was compiled for instructions that this CPU lacks ({', '.join(missing)})"
         raise MlirRLError(f"{path}: {cause}; optimize the program on this machine")

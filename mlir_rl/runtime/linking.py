@@ -49,7 +49,7 @@ class BoundCall(NamedTuple):
 
 class LinkedCode:
     def __init__(self, code: Code, origin: str) -> None:
-        self.code, self.origin, self.parallel = code, origin, code.parallel
+        self.code, self.origin = code, origin
         self._library = Library(code.objects, openmp.entry_points() if code.parallel else {}, code.aliases)
         self._function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._library.address(CALLER))
         self.workspace_bytes, self.kept_bytes = sum(code.memory.workspace) + ALIGNMENT, sum(code.memory.kept)
