@@ -21,7 +21,7 @@ from mlir_rl.schedule.schedule import Plan
 from mlir_rl.schedule.state import State
 from mlir_rl.search.space import Space
 from mlir_rl.search.structure import channels_of, with_structure
-from mlir_rl.search.tilings import Steps, loops_around, register_tiles
+from mlir_rl.search.tilings import Steps, finishing_touches, loops_around, register_tiles
 
 _ROWS_IN_A_TILE = (24, 48, 192)
 """Most register tiles divide these."""
@@ -60,7 +60,10 @@ class _Sketcher:
                 plan = plan.then(Stop())
                 continue
             options = ((*around, *tiles[first]) for around in loops_around(state, tiles[first], target))
-            plan = reduce(Plan.then, self._best(plan, options) or first, plan)
+            steps = self._best(plan, options) or first
+            for touch in finishing_touches(state, steps):
+                steps = self._best(plan, [steps, (*steps[:-1], touch, steps[-1])]) or steps
+            plan = reduce(Plan.then, steps, plan)
         return plan
 
     def _best(self, plan: Plan, options: Iterable[Steps]) -> Steps | None:

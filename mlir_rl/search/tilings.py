@@ -1,5 +1,6 @@
 """The usual register tiles for an op, and the usual loops around them. Some of these may be illegal."""
 
+import math
 from collections.abc import Iterator
 from itertools import product
 
@@ -19,6 +20,7 @@ from mlir_rl.schedule.transformation import Sizes, Transformation
 _SHORT_WINDOW = 7
 _LONG_BODY = 24
 _PREFETCH_STEPS = 16
+_UNROLLED_STEPS = 4
 _GOOD_BALANCE = 0.9
 
 Steps = tuple[Transformation, ...]
@@ -72,23 +74,60 @@ def loops_around(state: State, tile: Steps, target: Target) -> Iterator[Steps]:
     reduced = list(filter(nest.is_reduction, nest.open_loops))
     packed = {each.access for each in nest.packings} | {each for each in compute.inputs if _is_free(state, each)}
     reduced = next((_by_stride(reduced, each) for each in compute.inputs if each not in packed), reduced)
-    panels = [each for each in compute.inputs if lane_loop in each.loops and not each.loops.issuperset(kept)]
     once: list[Transformation] = [Pack(n) for n, each in enumerate(compute.inputs) if _is_free(state, each)]
-    if not panels or not compute.updates or lane_loop not in kept:
+    if (number := _panel(nest, lane_loop)) is None:
         yield (*once, *_ordered(kept + reduced), *_shared(nest, kept, sizes, target.threads))
         return
-    panel, number = panels[0], compute.inputs.index(panels[0])
+    panel = compute.inputs[number]
     once += [Prefetch(number, _PREFETCH_STEPS)] * (panel in packed and state.program.cold_weights)
     batch = [each for each in kept if each in panel.loops and each != lane_loop]
     rows = [each for each in kept if each not in panel.loops]
+    in_l1, in_l2 = (_depth_tile(nest, reduced, sizes[lane_loop], size) for size in _panel_bytes(target))
     for order in ([*batch, lane_loop, *rows], [*batch, *rows, lane_loop]):
         first = (*once, *_ordered(order + reduced), *_shared(nest, order, sizes, target.threads))
+        by_panels = order[-1] != lane_loop
         for count in () if panel in packed else (1, 4):  # a panel is copied just before the rows pass over it
-            outer = dict.fromkeys(batch, 1) | {lane_loop: count * sizes[lane_loop]}
-            yield (*first, Tile(tuple(sorted(outer.items()))), Pack(number))
+            copy = (Tile(tuple(sorted((dict.fromkeys(batch, 1) | {lane_loop: count * sizes[lane_loop]}).items()))),)
+            yield from ((*first, *depth, *copy, Pack(number)) for depth in ((), in_l2 * (not by_panels)))
         yield first
-        other = lane_loop if order[-1] == lane_loop else rows[0]  # its tile stays in the cache for the outer loop
+        other = rows[0] if by_panels else lane_loop  # its tile stays in the cache for the outer loop
         yield from ((*first, Tile(((other, count * sizes.get(other, 1)),))) for count in (4, 16))
+        if by_panels and in_l1 and panel not in packed:
+            yield (*first, *in_l1, Prefetch(number, _PREFETCH_STEPS))
+
+
+def finishing_touches(state: State, steps: Steps) -> Iterator[Transformation]:
+    """What gains a few percent on some CPUs. Each goes just before the last of `steps`, which is `vectorize`."""
+    nest, vectorize = state.nest, steps[-1]
+    assert isinstance(vectorize, Vectorize)
+    if (number := _panel(nest, vectorize.sizes[0][0])) is None:
+        return
+    if not any(isinstance(step, Prefetch) for step in steps):
+        yield Prefetch(number, _PREFETCH_STEPS // 2)
+    orders = (step.order for step in steps if isinstance(step, Interchange))
+    reduced = list(filter(nest.is_reduction, next(orders, nest.order)))
+    if reduced and not any(isinstance(step, Unroll) for step in steps):
+        yield Unroll(reduced[-1], _UNROLLED_STEPS)
+
+
+def _panel(nest: Nest, lane_loop: int) -> int | None:
+    """The input that is loaded as vectors, if several rows of the output pass over it."""
+    kept = [each for each in nest.open_loops if not nest.is_reduction(each)]
+    inputs = enumerate(nest.compute.inputs if nest.compute.updates and lane_loop in kept else ())
+    return next((n for n, each in inputs if lane_loop in each.loops and not each.loops.issuperset(kept)), None)
+
+
+def _panel_bytes(target: Target) -> tuple[int, int]:
+    """What a panel may take of L1, and what four of them may each take of L2."""
+    l1, l2, _ = target.machine.caches
+    return l1 // 2, l2 // 16
+
+
+def _depth_tile(nest: Nest, reduced: list[int], width: int, size: int) -> Steps:
+    """A tile of the outermost reduction that keeps a panel within `size` bytes, if the whole is much larger."""
+    step = nest.compute.widest_bytes * width * math.prod(nest.tile[loop] for loop in reduced[1:])
+    depth = 1 << max(1, size // step).bit_length() - 1
+    return (Tile(((reduced[0], depth),)),) if reduced and 2 * depth <= nest.tile[reduced[0]] else ()
 
 
 def _by_stride(loops: list[int], access: Access) -> list[int]:
