@@ -14,10 +14,13 @@ _RANDOM = {"eval": 40, "validation": 60, "train": 4000}
 
 
 def mixed_suite() -> Splits:
-    """No random program has the loops of a program in another split, or of one on the kernel list."""
+    """No program to train on has the loops of one in another split, or of one on the kernel list."""
     suites = (operator_suite(), block_suite(), small_primitives())
     splits = {split: [benchmark for suite in suites for benchmark in suite[split]] for split in _RANDOM}
     taken = {shape_of(each) for benchmarks in (kernel_list(), *splits.values()) for each in benchmarks}
+    # The suites are split one by one, so a block may be built around another split's operator.
+    held_out = {shape_of(each) for each in (*kernel_list(), *splits["eval"], *splits["validation"])}
+    splits["train"] = [each for each in splits["train"] if shape_of(each) not in held_out]
     for seed, (split, count) in enumerate(_RANDOM.items()):
         fresh = (each for each in random_benchmarks(seed) if _unordered(each[0]) not in taken)
         for extents, benchmark in islice(fresh, count):

@@ -25,10 +25,12 @@ def test_no_program_is_listed_twice_in_any_suite_or_split():
 def test_the_mixed_suite_trains_on_no_shape_that_is_held_out():
     fixed = {benchmark.name for suite in FIXED for benchmark in select(suite, "train")}
     drawn = [benchmark for benchmark in select("mixed", "train") if benchmark.name not in fixed]
+    from_suites = [benchmark for benchmark in select("mixed", "train") if benchmark.name in fixed]
     held_out = [*kernel_list(), *select("mixed", "eval"), *select("mixed", "validation")]
     shapes = set(map(shape_of, held_out))
     assert len({benchmark.name for benchmark in drawn}) == len(drawn) >= 4000
-    assert not [benchmark.name for benchmark in drawn[::4] if shape_of(benchmark) in shapes]
+    assert len(from_suites) > 300
+    assert not [benchmark.name for benchmark in (*from_suites, *drawn[::4]) if shape_of(benchmark) in shapes]
 
 
 def test_each_split_of_the_operators_has_every_family():
