@@ -12,16 +12,17 @@ from collections import Counter
 from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
+from itertools import chain, islice
 from pathlib import Path
 from random import Random
 
 import numpy as np
 from tqdm import tqdm
 
+from measurements.programs import programs
 from mlir_rl.agent.agent import Agent, load_agent
 from mlir_rl.agent.checkpoint import SHIPPED
 from mlir_rl.benchmarks.benchmark import Benchmark
-from mlir_rl.benchmarks.sources import select
 from mlir_rl.cost.model import CYCLES_PER_NS
 from mlir_rl.env.actions import default_menu
 from mlir_rl.machine import host
@@ -33,10 +34,12 @@ from mlir_rl.measure.meter import Meter
 from mlir_rl.schedule.schedule import Plan
 from mlir_rl.search.driver import Batches, Budget, Search, Waits, run_together
 from mlir_rl.search.evolution import Population, evolutionary
+from mlir_rl.search.sketches import sketches
 from mlir_rl.search.space import Space
 
 FOLDER = Path(__file__).parent
-_SAMPLES, _BRED, _FAVOURITES, _CHANGES = 4, 70, 9, 9
+_SAMPLES, _BRED, _FAVOURITES, _CHANGES, _SKETCHES = 3, 40, 6, 7, 6
+_DOUBT = 0.15
 _SLOWEST_OVER_BEST = 2.2
 _CHEAP_NS = 2e6
 """A schedule that looks this quick joins a race however far behind it is, since the model must know bad ones too."""
@@ -54,6 +57,13 @@ def own_path() -> Path:
     return FOLDER / (re.sub(r"[^0-9a-z]+", "-", host().key.lower()) + SUFFIX)
 
 
+class _Doubtful(Space):
+    """Its estimates have noise, so its sketches show whether the cost model was right to pass them over."""
+
+    def estimate(self, plan: Plan) -> float:
+        return super().estimate(plan) * self.random.lognormvariate(0, _DOUBT)
+
+
 def preferred(space: Space) -> list[Plan]:
     """The policy's schedules, the model's favourites of different structures, and small changes to both."""
     guide, threads, random = space.guide, space.menu.threads, space.random
@@ -69,7 +79,9 @@ def preferred(space: Space) -> list[Plan]:
     for number in range(_BRED):
         population.breed(number)
     favourites = population.leaders()[:_FAVOURITES]
-    plans += [*sketched[:1], *random.sample(sketched, min(1, len(sketched))), *favourites]
+    doubtful = _Doubtful(space.root.state.program, space.menu, random.getrandbits(32), space.target.machine, guide)
+    others = chain.from_iterable(sketches(doubtful, few=True) for _ in range(_SKETCHES))
+    plans += [*sketched[:1], *islice(others, _SKETCHES), *favourites]
     parents = [plans[0], *favourites[:3]]
     plans += [*(space.mutated(random.choice(parents)) for _ in range(_CHANGES)), space.uniform()]
     estimates = {plan: space.estimate(plan) for plan in {plan.schedule: plan for plan in plans}.values()}
@@ -129,7 +141,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--minutes", type=float, default=10, help="after this, no new program is started")
     parser.add_argument("--split", choices=("train", "validation"), default="train")
-    parser.add_argument("--suite", default="mixed")
     parser.add_argument("--policy", default=SHIPPED)
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--seed", type=int, default=0)
@@ -137,7 +148,7 @@ def main() -> None:
     path = own_path()
     archive = read_archive(path) if path.exists() else Archive(machine=host())
     known = Counter(each.name for each in archive.records if each.threads == options.threads)
-    benchmarks = select(options.suite, options.split)
+    benchmarks = programs(options.split)
     benchmarks = sorted(Random(options.seed).sample(benchmarks, len(benchmarks)), key=lambda each: known[each.name])
     agent, end = load_agent(options.policy), time.monotonic() + 60 * options.minutes
     with Meter(cache=False) as meter, suppress(KeyboardInterrupt):
