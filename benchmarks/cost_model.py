@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 
 from measurements.collect import archives
-from measurements.fit import released_agent
 from mlir_rl.cli.output import print_table
 from mlir_rl.cost.estimate import estimated_cycles
 from mlir_rl.cost.model import SHIPPED_PATH, read_model
@@ -27,13 +26,9 @@ def over_best(guesses: list[float], times: list[int]) -> list[float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", type=Path, default=SHIPPED_PATH, help="from `python -m measurements.fit --out`")
-    model = read_model(parser.parse_args().model)
-    rankers = {
-        "this model": model.cycles,
-        "v0's model": released_agent().cost_model.model.cycles,
-        "estimate": estimated_cycles,
-    }
+    parser.add_argument("others", nargs="*", type=Path, help="more models, from `python -m measurements.fit --out`")
+    models = {"shipped model": SHIPPED_PATH} | {path.name: path for path in parser.parse_args().others}
+    rankers = {name: read_model(path).cycles for name, path in models.items()} | {"estimate": estimated_cycles}
     rows = []
     for archive in archives():
         found: dict[str, list[list[float]]] = {name: [] for name in (*rankers, "second measurement")}

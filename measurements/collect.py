@@ -122,19 +122,39 @@ def searched(space: Space, meter: Meter) -> Generator[list[Future[Measurement]],
     return others | first, others | second
 
 
-def measured(benchmark: Benchmark, agent: Agent, meter: Meter, options: argparse.Namespace, archive: Archive) -> Waits:
-    program, threads, held_out = benchmark.program, options.threads, options.split == "validation"
-    space = Space(program, default_menu(threads), options.seed, host(), None if held_out else agent)
+def measured(
+    benchmark: Benchmark, agent: Agent, meter: Meter, archive: Archive, split: str, threads: int, seed: int
+) -> Waits:
+    program, held_out = benchmark.program, split == "validation"
+    space = Space(program, default_menu(threads), seed, host(), None if held_out else agent)
     if held_out:
         first, second = yield from searched(space, meter)
     else:
         with own_core():
             plans = preferred(space)
         first, second = (yield from raced(plans, threads, meter)), {}
-    facts = {"name": benchmark.name, "split": options.split, "code": program.code, "toolchain": toolchain()}
+    facts = {"name": benchmark.name, "split": split, "code": program.code, "toolchain": toolchain()}
     if first:
         times = dict(sorted(first.items()))
         archive.records.append(Record(**facts, threads=threads, times_ns=times, second_times_ns=second, in_turns=True))
+
+
+def collect(agent: Agent, minutes: float, split: str = "train", threads: int = 1, seed: int = 0) -> None:
+    path = own_path()
+    archive = read_archive(path) if path.exists() else Archive(machine=host())
+    known = Counter(each.name for each in archive.records if each.threads == threads)
+    benchmarks = programs(split)
+    benchmarks = sorted(Random(seed).sample(benchmarks, len(benchmarks)), key=lambda each: known[each.name])
+    end = time.monotonic() + 60 * minutes
+    with Meter(cache=False) as meter, suppress(KeyboardInterrupt):
+        drawn = (each for each in benchmarks if time.monotonic() < end)
+        searches = (measured(each, agent, meter, archive, split, threads, seed) for each in drawn)
+        try:
+            for _ in tqdm(run_together(searches, meter.workers + 1), unit="program", mininterval=10):
+                pass
+        finally:
+            write_archive(path, archive)
+    print(f"{path}: {sum(len(each.times_ns) for each in archive.records):,} measurements")
 
 
 def main() -> None:
@@ -145,21 +165,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    path = own_path()
-    archive = read_archive(path) if path.exists() else Archive(machine=host())
-    known = Counter(each.name for each in archive.records if each.threads == options.threads)
-    benchmarks = programs(options.split)
-    benchmarks = sorted(Random(options.seed).sample(benchmarks, len(benchmarks)), key=lambda each: known[each.name])
-    agent, end = load_agent(options.policy), time.monotonic() + 60 * options.minutes
-    with Meter(cache=False) as meter, suppress(KeyboardInterrupt):
-        drawn = (each for each in benchmarks if time.monotonic() < end)
-        searches = (measured(each, agent, meter, options, archive) for each in drawn)
-        try:
-            for _ in tqdm(run_together(searches, meter.workers + 1), unit="program", mininterval=10):
-                pass
-        finally:
-            write_archive(path, archive)
-    print(f"{path}: {sum(len(each.times_ns) for each in archive.records):,} measurements")
+    collect(load_agent(options.policy), options.minutes, options.split, options.threads, options.seed)
 
 
 if __name__ == "__main__":

@@ -7,9 +7,9 @@ from random import Random
 
 from mlir_rl.errors import ScheduleError
 from mlir_rl.schedule.actions.stop import Stop
-from mlir_rl.schedule.draft import Draft
+from mlir_rl.schedule.draft import Draft, nearest_option
 from mlir_rl.schedule.schedule import Plan
-from mlir_rl.schedule.transformation import Choice, Decisions, Menu, Transformation
+from mlir_rl.schedule.transformation import Choice, Decisions, Menu, Stage, Transformation
 
 
 class Cursor:
@@ -70,6 +70,20 @@ class Cursor:
                 for option in (self.menu.actions.index(action), *self.draft.options_for(step, self.menu)):
                     yield option
                     self.choose(option)
+
+    def approach(self, goal: Plan) -> Plan:
+        """The plan nearest to `goal` that the decisions can reach. Raises if they cannot reach its structure."""
+        while not self.done:
+            for step in self.draft.steps_to(goal):
+                action = type(step)
+                option = self.menu.actions.index(action) if action in self.menu.actions else None
+                if option is None or option not in self.choice.options:
+                    if step.stage == Stage.STRUCTURE:
+                        raise ScheduleError(f"{step} is not on offer")
+                elif wanted := step.canonical(view := self.draft.view(action)):
+                    while self.choose(option) is None:
+                        option = nearest_option(self.choice, wanted, view)
+        return self.plan
 
     def finish_randomly(self, random: Random) -> Plan:
         while not self.done:

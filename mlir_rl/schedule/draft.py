@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, MutableMapping
 from typing import TYPE_CHECKING, Any, Self, TypeVar
@@ -107,14 +108,25 @@ def _answers(decisions: Decisions[Transformation], wanted: Transformation, view:
 
 
 def _option(choice: Choice, wanted: Transformation, view: State) -> int:
-    answer = wanted.answer(choice, view)
-    if choice.loop is None:
-        offers = {option: option for option in choice.options}
-    else:
-        whole = view.nest.tile[choice.loop]
-        offers = {option * choice.unit or whole: option for option in choice.options}
-        answer = whole if answer == WHOLE else answer
+    answer, offers = _offers(choice, wanted, view)
     if answer not in offers:
         subject = f"the {choice.kind}s" if choice.loop is None else f"the sizes of d{choice.loop}"
         raise ScheduleError(f"{subject} on offer are {', '.join(map(str, sorted(offers)))}")
     return offers[answer]
+
+
+def nearest_option(choice: Choice, wanted: Transformation, view: State) -> int:
+    """Only sizes can be near one another. For any other choice, it is the wanted option or else the first."""
+    answer, offers = _offers(choice, wanted, view)
+    if answer is None or choice.loop is None:
+        return answer if answer in choice.options else choice.options[0]
+    return offers[min(offers, key=lambda size: abs(math.log(size / answer)))]
+
+
+def _offers(choice: Choice, wanted: Transformation, view: State) -> tuple[int | None, dict[int, int]]:
+    """The answer that `wanted` gives, and the option for each answer that is on offer."""
+    answer = wanted.answer(choice, view)
+    if choice.loop is None:
+        return answer, {option: option for option in choice.options}
+    whole = view.nest.tile[choice.loop]
+    return whole if answer == WHOLE else answer, {option * choice.unit or whole: option for option in choice.options}

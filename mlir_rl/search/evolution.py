@@ -90,14 +90,14 @@ def evolutionary(search: Search) -> Batches:
     space, budget = search.space, search.budget
     population = Population(space)
     sketched = population.sketch()[:_SKETCHES_MEASURED]
-    if guide := space.guide:
+    if space.guide:
         population.consult()
         yield [*population.promising(search, 4), *space.likeliest, *sketched]
     else:
         yield sketched
     for number in budget.timed_range(int(min(5000, 20 * budget.measurements)), 0.12):
         population.breed(number)
-    yield population.promising(search, 10 if guide else 20)
+    yield population.promising(search, 10 if space.guide else 20)
     while True:
         for number in budget.timed_range(100, 0.004):
             population.breed(number)

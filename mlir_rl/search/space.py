@@ -76,6 +76,13 @@ class Space:
         """A random masked episode."""
         return Cursor(self.root, self.menu).finish_randomly(self.random)
 
+    def reachable(self, plan: Plan) -> list[Plan]:
+        """The nearest plan that an episode can end in, if there is one. Search can choose sizes that it cannot."""
+        try:
+            return [Cursor(self.root, self.menu).approach(plan)]
+        except ScheduleError:
+            return []
+
     def extended(self, plan: Plan) -> Plan:
         """With one more transformation on the current op."""
         for action in self.random.sample(self.menu.actions, len(self.menu.actions)):

@@ -7,9 +7,12 @@ from benchmarks.random_programs import random_program
 from mlir_rl import MlirRLError, Program, Schedule
 from mlir_rl.benchmarks import operators
 from mlir_rl.benchmarks.sources import select
+from mlir_rl.machine import host
 from mlir_rl.schedule.cursor import Cursor
 from mlir_rl.schedule.schedule import Plan, scan
 from mlir_rl.schedule.tree import For, Microkernel, Producer, loop_trees
+from mlir_rl.search.space import Space
+from mlir_rl.tuning.single import first_guess
 from tests.support import HAZARDS, arguments_for, assert_close, hazard, menu
 
 MATMUL = operators.matmul(200, 300, 500).program
@@ -92,3 +95,21 @@ def test_every_masked_episode_replays_from_its_text_its_steps_and_its_nests(thre
             list(retraced.retrace(replayed))
             again = loop_trees(retraced.plan.state)
             assert {tag: behaviour(again[tag]) for tag in again} == {tag: behaviour(trees[tag]) for tag in trees}
+
+
+def test_a_schedule_with_sizes_that_are_not_on_offer_is_approached():
+    goal = Plan.of(MATMUL, Schedule.parse("operation_1: fuse(operation_0) tile(d2=131) pack(1) vectorize(d1=16, d0=6)"))
+    with pytest.raises(MlirRLError, match="on offer"):
+        list(Cursor(Plan.of(MATMUL), menu()).retrace(goal))
+    nearest = Cursor(Plan.of(MATMUL), menu()).approach(goal)
+    assert str(nearest.schedule) == str(goal.schedule).replace("131", "128")
+
+
+def test_what_search_finds_is_approached_by_a_schedule_that_an_episode_can_end_in():
+    reached = 0
+    for number, program in enumerate(programs()):
+        space = Space(program, menu(1 + number % 2), number, host())
+        for nearest in (*space.reachable(space.mutated(space.fused())), *space.reachable(first_guess(space))):
+            list(Cursor(space.root, space.menu).retrace(nearest))
+            reached += 1
+    assert reached > 1.8 * (number + 1)
