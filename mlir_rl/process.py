@@ -1,5 +1,6 @@
-"""This process's signals and environment, changed for the length of a block."""
+"""This process's signals, environment and garbage collector, changed for the length of a block."""
 
+import gc
 import os
 import signal
 import sys
@@ -10,6 +11,7 @@ from types import FrameType
 
 _STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2)
 """submitit requeues a job on the last."""
+_ALLOCATIONS_PER_COLLECTION = 50_000
 
 
 class Terminated(KeyboardInterrupt):
@@ -58,6 +60,19 @@ def environment(variables: Mapping[str, str]) -> Iterator[None]:
         for name in variables:
             os.environ.pop(name, None)
         os.environ.update(before)
+
+
+@contextmanager
+def seldom_collecting() -> Iterator[None]:
+    """Tracing and scheduling make many objects and few cycles, and a full collection walks all of torch."""
+    before = gc.get_threshold()
+    if ours := 0 < before[0] < _ALLOCATIONS_PER_COLLECTION:  # or else it is off, or another thread will restore it
+        gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
+    try:
+        yield
+    finally:
+        if ours:
+            gc.set_threshold(*before)
 
 
 @contextmanager

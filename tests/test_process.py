@@ -1,9 +1,10 @@
+import gc
 import os
 import signal
 
 import pytest
 
-from mlir_rl.process import Terminated, environment, sigterm_interrupts, uninterrupted
+from mlir_rl.process import Terminated, environment, seldom_collecting, sigterm_interrupts, uninterrupted
 
 
 @pytest.mark.parametrize(("stop", "raised"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, Terminated)])
@@ -25,3 +26,14 @@ def test_the_environment_is_put_back(monkeypatch):
     with environment({"WAS_SET": "new", "WAS_UNSET": "new"}):
         assert os.environ["WAS_SET"] == os.environ["WAS_UNSET"] == "new"
     assert (os.environ["WAS_SET"], "WAS_UNSET" in os.environ) == ("old", False)
+
+
+@pytest.mark.parametrize("threshold", [0, 700, 10**6])
+def test_the_collector_never_runs_more_often_and_is_put_back(threshold):
+    before = gc.get_threshold()
+    gc.set_threshold(threshold, 7, 8)
+    with seldom_collecting(), seldom_collecting():
+        inside = gc.get_threshold()[0]
+    after = gc.get_threshold()
+    gc.set_threshold(*before)
+    assert (inside, after) == (50_000 if threshold == 700 else threshold, (threshold, 7, 8))

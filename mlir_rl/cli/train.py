@@ -1,6 +1,5 @@
 """The Hydra entry point behind `python train.py` and `mlir-rl train`."""
 
-import gc
 import math
 import os
 import shlex
@@ -32,7 +31,7 @@ from mlir_rl.evaluation import summary as summaries
 from mlir_rl.evaluation.plots import learning_curves, save_png
 from mlir_rl.files import packaged
 from mlir_rl.locks import locked
-from mlir_rl.process import sigterm_interrupts
+from mlir_rl.process import seldom_collecting, sigterm_interrupts
 from mlir_rl.registry import DEFAULT_ID, presets
 from mlir_rl.units import between, times
 
@@ -40,8 +39,6 @@ _LOCK_FILE_NAME = ".trainer.lock"
 _WARMUP = 14
 _WARMUP_SECONDS, _USUAL_EPISODES = 260, 2400
 """For the default warm-up, so that a slow or busy machine still ends the run within ten minutes."""
-_ALLOCATIONS_PER_COLLECTION = 50_000
-"""Episodes make many objects and few cycles, and a full collection walks all of torch."""
 
 
 def main() -> None:
@@ -63,8 +60,7 @@ def task(raw: DictConfig) -> float:
         raise MlirRLError(f"episodes must be a whole number of at least 0, not {config.episodes:g}")
     if not 0 <= (config.warmup or 0) < 1e9:
         raise MlirRLError(f"warmup must be at least 0 and below 1e9, not {config.warmup:g}")
-    gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
-    with sigterm_interrupts(), config.limits.applied(), _alone_in(folder):
+    with sigterm_interrupts(), seldom_collecting(), config.limits.applied(), _alone_in(folder):
         summary = _run(config, folder)
     _print_summary(summary)
     print(f"The checkpoint, logs, learning curve and {summaries.FILE_NAME} are in {folder}")

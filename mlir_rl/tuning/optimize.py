@@ -20,7 +20,7 @@ from mlir_rl.machine import host
 from mlir_rl.measure.cache import cache_folder, toolchain
 from mlir_rl.measure.job import Measurement
 from mlir_rl.measure.meter import BRIEF_SECONDS, Meter, measurer_for
-from mlir_rl.process import uninterrupted
+from mlir_rl.process import seldom_collecting, uninterrupted
 from mlir_rl.schedule.actions.winograd import Winograd, slack_of
 from mlir_rl.schedule.schedule import Plan, Schedule
 from mlir_rl.search.driver import Budget
@@ -74,6 +74,7 @@ class Result:
         return spread and (min(spread[0], self.speedup), max(spread[1], self.speedup))
 
 
+@seldom_collecting()
 def optimize(
     program: Program,
     budget: float = 30,

@@ -24,6 +24,7 @@ from mlir_rl.importers.pytorch.lowering import lower
 from mlir_rl.importers.pytorch.state import preserved, setting, tensors_in, values_preserved
 from mlir_rl.importers.pytorch.tracing import CHANGES_STATE, is_users_file
 from mlir_rl.ir.program import Program
+from mlir_rl.process import seldom_collecting
 
 _DATA_DEPENDENT_ERRORS = (DataDependentOutputException, GuardOnDataDependentSymNode, PendingUnbackedSymbolNotFound)
 _TRACING = threading.RLock()
@@ -45,6 +46,7 @@ class _OnTensors(torch.nn.Module):
         return (*outputs, *(each for each in tensors_in((arguments, keywords)) if id(each) not in seen))
 
 
+@seldom_collecting()
 def from_torch(module: Callable[..., Any], example_inputs: Any) -> Program:
     """The module at inference, for inputs shaped like the examples: a tensor, a tuple of arguments, or a dict of them.
 
