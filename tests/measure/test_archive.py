@@ -1,9 +1,17 @@
+import json
 import lzma
+from random import Random
 
 import pytest
 
-from measurements.collect import FOLDER
+from measurements.collect import FOLDER, archives
+from measurements.programs import PATH as BLOCKS
 from mlir_rl import MlirRLError, Program
+from mlir_rl.benchmarks.benchmark import Benchmark
+from mlir_rl.benchmarks.kernel_list import kernel_list
+from mlir_rl.benchmarks.mixed_suite import shape_of
+from mlir_rl.benchmarks.sources import select
+from mlir_rl.ir.screening import Generated
 from mlir_rl.measure.archive import SUFFIX, read_archive, write_archive
 from mlir_rl.search.driver import known_plans
 from tests.support import FORMATS
@@ -38,3 +46,11 @@ def test_a_bad_archive_is_named(tmp_path, change, cause):
 
 def test_the_committed_archives_are_small():
     assert 0 < sum(path.stat().st_size for path in FOLDER.glob(f"*{SUFFIX}")) < 15e6
+
+
+def test_no_archive_or_block_trains_on_the_shape_of_a_held_out_program():
+    held_out = {*map(shape_of, (*kernel_list(), *select("mixed", "eval"), *select("mixed", "validation")))}
+    codes = {record.code for archive in archives() for record in archive.records if record.split == "train"}
+    codes |= set(json.loads(lzma.decompress(BLOCKS.read_bytes()))["train"].values())
+    drawn = [Benchmark("drawn", Generated(code)) for code in Random(0).sample(sorted(codes), 400)]
+    assert not held_out.intersection(map(shape_of, drawn))

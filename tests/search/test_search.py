@@ -1,15 +1,20 @@
+from functools import reduce
+
 import pytest
 
+import mlir_rl
 from mlir_rl import Program, Schedule
 from mlir_rl.benchmarks import operators
-from mlir_rl.machine import host
+from mlir_rl.env.simulator import MACHINES
+from mlir_rl.machine import Target, host
 from mlir_rl.measure.job import Measurement
 from mlir_rl.measure.meter import Meter
 from mlir_rl.schedule.schedule import Plan
 from mlir_rl.search.driver import Budget, Search
 from mlir_rl.search.methods import METHODS
 from mlir_rl.search.space import Space
-from tests.support import HAZARDS, FakeMeasurer, hazard, menu
+from mlir_rl.search.tilings import finishing_touches, loops_around, register_tiles
+from tests.support import HAZARDS, FakeMeasurer, arguments_for, assert_close, hazard, menu
 
 MATMUL = operators.matmul(96, 200, 160).program
 
@@ -58,3 +63,14 @@ def test_the_estimate_prefers_register_tiles_to_single_vectors_to_the_root():
     texts = ["operation_1: vectorize(d1=16, d0=6)", "operation_1: vectorize(d1=4)", ""]
     estimates = [space.estimate(Plan.of(MATMUL, Schedule.parse(text))) for text in texts]
     assert estimates == sorted(set(estimates))
+
+
+def test_a_deep_matmul_is_sketched_with_reduction_tiles_prefetches_and_unrolling_that_are_right():
+    program, target = operators.matmul(13, 1030, 70).program, Target(MACHINES["skylake-sp"])
+    root, (a, b) = Plan.of(program), arguments_for(program)
+    tile = list(register_tiles(root.state, target))[-1]
+    options = [(*around, *tile) for around in loops_around(root.state, tile, target)]
+    options += [(*options[0][:-1], touch, tile[-1]) for touch in finishing_touches(root.state, options[0])]
+    for wanted in ("tile(d2=", "prefetch(1, 8)", "unroll(d2=4)"):
+        steps = next(steps for steps in options if any(wanted in str(step) for step in steps))
+        assert_close(mlir_rl.compile(program, reduce(Plan.then, steps, root).schedule)(a, b), a @ b)
