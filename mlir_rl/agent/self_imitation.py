@@ -11,7 +11,8 @@ from torch import Tensor
 
 from mlir_rl.agent.agent import Agent
 from mlir_rl.agent.imitation import Lesson, imitation_loss, lesson_from
-from mlir_rl.machine import Target
+from mlir_rl.agent.rollout import by_program
+from mlir_rl.machine import Machine
 from mlir_rl.schedule.schedule import Plan
 from mlir_rl.search.space import Space
 
@@ -21,23 +22,22 @@ _LESSONS_PER_STEP = 8
 
 
 class SelfImitation:
-    def __init__(self, agent: Agent, seed: int) -> None:
-        self._agent, self._random = agent, Random(seed)
-        self._best: dict[tuple[str, Target], Plan] = {}
-        self._lessons: dict[tuple[str, Target], Lesson] = {}
+    def __init__(self, agent: Agent, machine: Machine, seed: int) -> None:
+        self._agent, self._machine, self._random = agent, machine, Random(seed)
+        self._best: dict[str, Plan] = {}
+        self._lessons: dict[str, Lesson] = {}
 
-    def note(self, plans: Sequence[Plan], target: Target) -> Plan:
-        """Plans of one program. Gives its best so far, which is judged again, since the cost model changes."""
-        program, menu = plans[0].state.program, self._agent.menu.on(target.threads)
-        space = Space(program, menu, self._random.getrandbits(32), target.machine, self._agent)
-        old = self._best.get(key := (program.hash, target))
-        best = min([*filter(None, [old]), *plans], key=space.estimate)
-        changed = min([best, *(space.mutated(best) for _ in range(_CHANGES))], key=space.estimate)
-        if changed is not best:
-            best = min([best, *space.reachable(changed)], key=space.estimate)
-        if best is not old and (lesson := lesson_from(space.root, [(best.schedule, 1)], menu, target.machine)):
-            self._best[key], self._lessons[key] = best, lesson
-        return best
+    def note(self, plans: Sequence[Plan]) -> None:
+        """The best so far is judged again beside them, since the cost model changes."""
+        for key, group in by_program(plans).items():
+            menu, old = self._agent.menu, self._best.get(key)
+            space = Space(group[0].state.program, menu, self._random.getrandbits(32), self._machine, self._agent)
+            best = min([*filter(None, [old]), *group], key=space.estimate)
+            changed = min([best, *(space.mutated(best) for _ in range(_CHANGES))], key=space.estimate)
+            if changed is not best:
+                best = min([best, *space.reachable(changed)], key=space.estimate)
+            if best is not old and (lesson := lesson_from(space.root, [(best.schedule, 1)], menu, self._machine)):
+                self._best[key], self._lessons[key] = best, lesson
 
     def loss(self) -> Tensor | float:
         """For each decision."""

@@ -17,7 +17,7 @@ from tqdm import tqdm
 from mlir_rl.agent import checkpoint, ppo
 from mlir_rl.agent.agent import Agent, load_agent
 from mlir_rl.agent.calibration import Calibration
-from mlir_rl.agent.rollout import Playing, Rollout, by_program, finished, playing
+from mlir_rl.agent.rollout import Playing, Rollout, finished, playing
 from mlir_rl.agent.self_imitation import SelfImitation
 from mlir_rl.agent.teacher import Teacher, TeacherConfig
 from mlir_rl.benchmarks.benchmark import Benchmark
@@ -26,7 +26,6 @@ from mlir_rl.env.simulator import Simulator
 from mlir_rl.env.vector import MlirRLVectorEnv
 from mlir_rl.errors import MlirRLError
 from mlir_rl.files import remove_drafts
-from mlir_rl.machine import Target
 from mlir_rl.measure.leases import own_core
 from mlir_rl.process import uninterrupted
 
@@ -148,7 +147,7 @@ class Trainer:
         env, config = self.env, self.config.for_warmup()
         machine = env.meter.machine_for(env.benchmarks[0].program)
         simulated = env.variant(env.benchmarks, env.simulator or Simulator(machine, self.agent.cost_model.model))
-        imitation = SelfImitation(self.agent, self.warmup_episodes)
+        imitation = SelfImitation(self.agent, machine, self.warmup_episodes)
         calibration = Calibration(self.agent, env.meter, self.warmup_episodes)
         with tqdm(total=total, initial=self.warmup_episodes, desc="Warming up", unit="episode") as bar:
             start = time.monotonic() - self.warmup_seconds
@@ -156,8 +155,8 @@ class Trainer:
                 with own_core():
                     rollout = finished(self._draw(simulated, config, total - self.warmup_episodes))
                     with uninterrupted():
-                        for plans in by_program(rollout.plans).values() if config.self_imitation else ():
-                            imitation.note(plans, Target(machine, env.menu.threads))
+                        if config.self_imitation:
+                            imitation.note(rollout.plans)
                         metrics = self._update(rollout, config, _WARMUP_SHARE * done, imitation.loss)
                         self.warmup_seconds = time.monotonic() - start
                         self.warmup_episodes += len(rollout.endings)
