@@ -83,7 +83,7 @@ def preferred(space: Space) -> list[Plan]:
     others = chain.from_iterable(sketches(doubtful, few=True) for _ in range(_SKETCHES))
     plans += [*sketched[:1], *islice(others, _SKETCHES), *favourites]
     parents = [plans[0], *favourites[:3]]
-    plans += [*(space.mutated(random.choice(parents)) for _ in range(_CHANGES)), space.uniform()]
+    plans += [*(space.mutated(random.choice(parents)) for _ in range(_CHANGES)), space.uniform(), space.root]
     estimates = {plan: space.estimate(plan) for plan in {plan.schedule: plan for plan in plans}.values()}
     slowest = max(_SLOWEST_OVER_BEST * min(estimates.values()), _CHEAP_NS * CYCLES_PER_NS)
     return [plan for plan, cycles in estimates.items() if cycles < slowest]

@@ -79,8 +79,8 @@ class CostNetwork(nn.Module):
 class Fitting:
     """Weights decay towards where they started, so that what the new measurements do not cover is kept."""
 
-    def __init__(self, network: CostNetwork, weight_decay: float) -> None:
-        self._network, self._weight_decay, self._random = network, weight_decay, Random(0)
+    def __init__(self, network: CostNetwork, weight_decay: float, seed: int = 0) -> None:
+        self._network, self._weight_decay, self._random = network, weight_decay, Random(seed)
         self._optimizer = torch.optim.Adam(network.parameters(), fused=True)
         self._starts = [each.detach().clone() for each in network.parameters()]
 

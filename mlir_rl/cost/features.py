@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mlir_rl.cost.estimate import Flow, TreeCost, tree_costs
-from mlir_rl.cost.instructions import unrolled_reads
+from mlir_rl.cost.instructions import gathers, unrolled_reads
 from mlir_rl.cost.traffic import CACHE_LINE, Footprint, footprint
 from mlir_rl.ir.expr import Access
 from mlir_rl.machine import Machine, Target
@@ -19,7 +19,7 @@ TERMS = 4
 _ACCESSES = 3
 _ACCESS_COLUMNS = 16
 _STREAM_COLUMNS = 9
-COLUMNS = 10 + 25 + _ACCESSES * _ACCESS_COLUMNS + 8 + _ACCESSES * _STREAM_COLUMNS + 5
+COLUMNS = 10 + 25 + _ACCESSES * _ACCESS_COLUMNS + 8 + _ACCESSES * _STREAM_COLUMNS + 6
 """New columns go last, since a model from an earlier release reads the first ones alone."""
 
 
@@ -125,7 +125,7 @@ def _of_tree(tree: LoopTree, flows: tuple[Flow, ...], machine: Machine) -> list[
     held = max((_shared_loads(tree, flow.access) for flow in inputs), default=0) if copies > rows else 0
     spills = free < 0 and reduced > 1  # a cliff, which the network would otherwise smooth over
     row += [3 * spills, held > 0, _log(1 + held), math.tanh((free - held) / 4) if held else 0]
-    return [*row, _log(len(compute.outputs))]
+    return [*row, _log(len(compute.outputs)), 3 * gathers(tree, machine)]
 
 
 def _shared_loads(tree: LoopTree, access: Access) -> float:

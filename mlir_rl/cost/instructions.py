@@ -31,6 +31,9 @@ _SLOTS = {
 }
 _OTHER_MATH_SLOTS = 36
 _LIBM_SLOTS = 50
+_SCATTERING_BYTES, _GATHERING_SPEEDUP = 64, 0.4
+_UNROLLED_TRIPS = range(9, 41)
+"""With fewer, LLVM shuffles whole vectors, and with more it keeps the loop."""
 
 
 def instruction_cycles(tree: LoopTree, machine: Machine) -> float:
@@ -52,7 +55,7 @@ def instruction_cycles(tree: LoopTree, machine: Machine) -> float:
     step = max(slots / 2 + shuffles / 2, load_cycles, (slots + load_count + 3) / _ISSUE_WIDTH) + 0.12 * load_cycles
     steps = math.prod(tile.counts)
     if compute.updates:
-        operands = min([4, *(count for _, count in loads)]) + 1
+        operands = min([4, *(count for _, count in loads)]) + 1 + sum(map(tile.held, compute.inputs))
         spilled = max(0.0, tile.widest * len(compute.starts) + operands - machine.vector_registers)
         step = max(step, _LATENCY * cells / accumulators) + 1.5 * spilled * cells / accumulators
         visits = steps / math.prod(level.trips for level in levels if level.accumulating)
@@ -70,7 +73,7 @@ def instruction_cycles(tree: LoopTree, machine: Machine) -> float:
     for level in reversed(levels):
         entries /= level.trips
         cycles += _LOOP_ENTRY * entries * (level.trips > 1)
-    return cycles / _automatic_speedup(tree, tile.lanes) + sum(map(tile.copy, tree.copies.values()))
+    return cycles / _automatic_speedup(tree, tile.lanes, machine) + sum(map(tile.copy, tree.copies.values()))
 
 
 def unrolled_reads(kernel: Microkernel, access: Access) -> tuple[float, int]:
@@ -104,6 +107,13 @@ class _Tile:
             distinct, most = unrolled_reads(kernel, access)
             count *= min(1, distinct / most)
         return count * (0.5 if packed else self.move(access, 0.5)), count
+
+    def held(self, access: Access) -> float:
+        """Registers for the loads that one step of an unrolled window leaves to the next."""
+        distinct, most = unrolled_reads(self._tree.kernel, access)
+        if distinct >= most or access in self._tree.copies:
+            return 0
+        return math.prod([self.vectors[loop] for loop in access.loops if not self._tree.compute.loops[loop].reduction])
 
     def prefetch(self, access: Access) -> tuple[float, float]:
         """It takes a load's place, once for each cache line of the tile."""
@@ -178,11 +188,21 @@ def _slots(roots: tuple[Expr, ...], vector_loop: int | None) -> float:
     return total
 
 
-def _automatic_speedup(tree: LoopTree, lanes: int) -> float:
+def gathers(tree: LoopTree, machine: Machine) -> bool:
+    """LLVM unrolls a short innermost loop whole, and where the CPU can scatter, it vectorizes the next loop instead."""
+    opened = [level for level in tree.loops if level.trips > 1]
+    if tree.kernel.vector_loop is not None or machine.vector_bytes < _SCATTERING_BYTES or len(opened) < 2:
+        return False
+    return opened[-1].trips in _UNROLLED_TRIPS and _is_simple(tree.compute, opened[-1].loop)
+
+
+def _automatic_speedup(tree: LoopTree, lanes: int, machine: Machine) -> float:
     """LLVM vectorizes a simple innermost loop by itself."""
     opened = [loop for loop in tree.kernel.order if tree.inner_tile[loop] > 1]
     if tree.kernel.vector_loop is not None or not opened or not _is_simple(tree.compute, opened[-1]):
         return 1.0
+    if gathers(tree, machine):
+        return _GATHERING_SPEEDUP
     return max(1.0, min(lanes / 4, tree.inner_tile[opened[-1]] / lanes))
 
 

@@ -26,11 +26,14 @@ class CostModel(NamedTuple):
     """The weights and the bias of each of three layers."""
 
     def cycles(self, state: State, target: Target) -> float:
-        rows = rows_of(state, target)
+        return float(self.cycles_of(rows_of(state, target)).sum()) + CALL_CYCLES
+
+    def cycles_of(self, rows: NDArray[np.float32]) -> NDArray[np.float32]:
+        """For each nest."""
         first, first_bias, second, second_bias, last, last_bias = self.parameters
         hidden = np.maximum(np.maximum(rows[:, TERMS:] @ first.T + first_bias, 0) @ second.T + second_bias, 0)
         terms = rows[:, :2] * np.exp(MOST_CORRECTION * np.tanh((hidden @ last.T + last_bias) / MOST_CORRECTION))
-        return float((np.hypot(terms[:, 0], terms[:, 1]) * rows[:, 2] + rows[:, 3]).sum()) + CALL_CYCLES
+        return np.asarray(np.hypot(terms[:, 0], terms[:, 1]) * rows[:, 2] + rows[:, 3])
 
 
 def read_model(path: Path) -> CostModel:
