@@ -35,7 +35,7 @@ class Effort(NamedTuple):
     """The part of `limits.patience_seconds` that it waits for a slowed core."""
 
 
-QUICK = Effort(0.003, 4, 0.016, 0.02)
+QUICK = Effort(0.003, 4, 0.016, 0.005)
 PARALLEL = Effort(0.02, 4, 0.04, 0.02)
 """A team waits for its slowest thread, so anything that wakes on any of its cores disturbs it."""
 ROOT = Effort(0.05, 5, 0.25, 0.25)
