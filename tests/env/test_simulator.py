@@ -9,12 +9,13 @@ import pytest
 import torch
 
 import mlir_rl
-from mlir_rl.benchmarks import layers
+from mlir_rl.benchmarks import layers, operators
 from mlir_rl.cost.estimate import estimated_cycles
+from mlir_rl.cost.model import shipped_model
 from mlir_rl.env.simulator import MACHINES
 from mlir_rl.ir.builder import Builder
 from mlir_rl.machine import Target
-from mlir_rl.schedule.schedule import Plan
+from mlir_rl.schedule.schedule import Plan, Schedule
 
 ID = "mlir_rl:MlirRL-v1"
 ALONE = """
@@ -113,3 +114,20 @@ def test_the_observation_shows_constant_weights_and_conflicting_strides():
     assert observation["operands"][:2, columns["operands"].index("constant")].tolist() == [0, 1]
     assert observation["loops"][0, columns["loops"].index("input_0_set_conflict")] == 1
     assert observation["op"][columns["op"].index("is_matmul")] == 1
+
+
+def shipped_cycles(benchmark, text):
+    return shipped_model().cycles(Plan.of(benchmark.program, Schedule.parse(text)).state, Target(MACHINES["zen5"]))
+
+
+def test_a_root_that_llvm_turns_into_gathers_is_slow():
+    # Measured on a Zen 5, this root takes over ten times as long.
+    relu = operators.relu(4, 512, 32, 32)
+    assert shipped_cycles(relu, "v1") > 3 * shipped_cycles(relu, "v1; operation_0: vectorize(d3=32)")
+
+
+def test_the_loads_that_an_unrolled_window_holds_count_as_spills():
+    program, target = operators.depthwise_conv(layers.NHWC, 1, 96, 54, 7, 1).program, Target(MACHINES["zen5"])
+    texts = (f"v1; operation_1: fuse(operation_0) unroll(d5=7) vectorize(d3=48, d2={rows})" for rows in (8, 4))
+    spilling, fitting = (estimated_cycles(Plan.of(program, Schedule.parse(text)).state, target) for text in texts)
+    assert spilling > 1.3 * fitting

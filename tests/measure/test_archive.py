@@ -1,12 +1,17 @@
 import json
 import lzma
 from random import Random
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
+import torch
 
 from measurements.collect import FOLDER, archives
+from measurements.fit import pessimistic
 from measurements.programs import PATH as BLOCKS
 from mlir_rl import MlirRLError, Program
+from mlir_rl.agent.cost_model import Timings
 from mlir_rl.benchmarks.benchmark import Benchmark
 from mlir_rl.benchmarks.kernel_list import kernel_list
 from mlir_rl.benchmarks.mixed_suite import shape_of
@@ -54,3 +59,12 @@ def test_no_archive_or_block_trains_on_the_shape_of_a_held_out_program():
     codes |= set(json.loads(lzma.decompress(BLOCKS.read_bytes()))["train"].values())
     drawn = [Benchmark("drawn", Generated(code)) for code in Random(0).sample(sorted(codes), 400)]
     assert not held_out.intersection(map(shape_of, drawn))
+
+
+def test_a_schedule_that_the_ensemble_disagrees_about_is_taken_to_be_slow():
+    agreed = [1e9] * 8
+    guesses = ([*agreed, 4e9, 2e9], [3 * each for each in (*agreed, 4e9, 8e9)])
+    ensemble = [SimpleNamespace(cycles_of=lambda _, own=own: np.array(own)) for own in guesses]
+    times = pessimistic(ensemble, Timings(torch.zeros(10, 1), torch.arange(10), torch.zeros(10))).log_times.exp()
+    assert times[:9].tolist() == pytest.approx([1] * 8 + [4], rel=1e-4)
+    assert times[9] > 8
