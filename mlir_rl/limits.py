@@ -27,7 +27,7 @@ class Limits:
     run_seconds: float = 10.0
     """A schedule gets 30 times its root's time more; a root gets 50 ns for each operation more."""
     patience_seconds: float = 1.0
-    """For a slowed core to recover, in a reported figure. A root waits 25% of this, and a reward 2%."""
+    """For a slowed core to recover, in a reported figure. A root waits 25% of this, and a reward at most 2%."""
 
     @classmethod
     def in_force(cls) -> "Limits":

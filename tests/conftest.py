@@ -4,6 +4,7 @@ import pytest
 from hypothesis import settings
 
 from mlir_rl.benchmarks import operators
+from mlir_rl.measure.spare import SPARE
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -17,6 +18,12 @@ def cache_dir(tmp_path, monkeypatch):
     monkeypatch.setenv("MLIR_RL_LIMIT_PATIENCE_SECONDS", "0.01")  # no test depends on a time
     monkeypatch.delenv("DISABLE_IMG2COL", raising=False)
     return tmp_path / "cache"
+
+
+@pytest.fixture(autouse=True)
+def no_spare_worker():
+    yield
+    SPARE.release()
 
 
 @pytest.fixture

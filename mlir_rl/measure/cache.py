@@ -17,6 +17,7 @@ from mlir_rl.locks import locked
 from mlir_rl.measure.database import Database, journal_mode
 from mlir_rl.measure.job import Measurement
 
+FOLDER_VARIABLE = "MLIR_RL_CACHE_DIR"
 FORMAT_VERSION = 1
 FILE_NAME = "measurements.sqlite"
 _SCHEMA = f"""
@@ -34,7 +35,7 @@ _SAME_KEY = "program = ? AND machine = ? AND toolchain = ? AND threads = ? AND s
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("MLIR_RL_CACHE_DIR") or platformdirs.user_cache_dir("mlir-rl")).expanduser().absolute()
+    return Path(os.environ.get(FOLDER_VARIABLE) or platformdirs.user_cache_dir("mlir-rl")).expanduser().absolute()
 
 
 @cache

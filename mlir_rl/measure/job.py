@@ -56,6 +56,8 @@ class Job:
     rivals: tuple[tuple[str, int], ...] = ()
     """Other schedules, each with its threads, to check and then race against this one for `race_seconds`."""
     race_seconds: float = 0
+    prepare_only: bool = False
+    """Draw the inputs and find the right answer, for a job that is still to come."""
 
     @property
     def entrants(self) -> list["Job"]:

@@ -30,13 +30,13 @@ BRIEF_SECONDS = 0.25
 """For each side of a comparison: as a rule, and where an answer should come at once."""
 
 
-def measurer_for(measure: str, address: str | None) -> MakeMeasurer:
+def measurer_for(measure: str, address: str | None, leaves_spare: bool = False) -> MakeMeasurer:
     if measure not in MEASURES:
         raise MlirRLError(f"measure must be {' or '.join(MEASURES)}, not {measure!r}")
     if measure == "local":
         if address:
             raise MlirRLError(f"the address {address} is for a Ray cluster; set measure to ray too")
-        return LocalPool
+        return partial(LocalPool, leaves_spare=leaves_spare)
     try:
         from mlir_rl.measure.ray_pool import RayPool
     except ImportError as error:
@@ -102,6 +102,10 @@ class Meter:
     def warm_up(self, jobs: int) -> None:
         """A worker takes half a second to start, which can pass while the caller thinks."""
         self._opened().measurer.warm_up(jobs)
+
+    def prepare(self, program: Program) -> None:
+        """Have a worker find the right answer meanwhile. If that fails, so will the job that needs it."""
+        self._opened().measurer.submit(replace(self._root_job(program), prepare_only=True))
 
     def root(self, program: Program, afresh: bool = False) -> Promise:
         """The unscheduled program's time, on one thread."""

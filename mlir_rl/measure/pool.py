@@ -1,6 +1,7 @@
 """Workers on this machine."""
 
 import signal
+import sys
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -11,9 +12,11 @@ from mlir_rl.child import Child, ChildDiedError, module_command
 from mlir_rl.errors import MlirRLError
 from mlir_rl.limits import Limits, variable
 from mlir_rl.machine import Machine, core_count, machine_of, usable_cores
+from mlir_rl.measure.cache import FOLDER_VARIABLE
 from mlir_rl.measure.job import Job, Measurement, WorkerError
 from mlir_rl.measure.leases import SPIN_MILLISECONDS, child_environment, pin
 from mlir_rl.measure.references import ReferenceStore
+from mlir_rl.measure.spare import SPARE
 
 WORKER_COMMAND = module_command("mlir_rl.measure.worker")
 _MOST_KILLED_STARTS = 5
@@ -35,11 +38,20 @@ class LocalPool:
     """A `Measurer`. Each worker starts with its first job, and is replaced when it dies or grows."""
 
     def __init__(
-        self, workers: int | None, store: ReferenceStore, limits: Limits, command: Sequence[str] = WORKER_COMMAND
+        self,
+        workers: int | None,
+        store: ReferenceStore,
+        limits: Limits,
+        command: Sequence[str] = WORKER_COMMAND,
+        leaves_spare: bool = False,
     ) -> None:
+        """With `leaves_spare`, its first worker goes on to serve the next such pool, if that comes soon."""
         self._cores, self.workers = usable_cores(), workers or core_count()
         self._machine = machine_of(self._cores[0])
         self._command, self._setup = command, (store, limits)
+        self._environment = child_environment() | _ENVIRONMENT
+        fixed = self._environment | {FOLDER_VARIABLE: ""}  # a worker is told where the cache is
+        self._spare_conditions = (command, fixed, [*sys.path], self._cores, limits) if leaves_spare else None
         self._queue: SimpleQueue[tuple[Job, Future[Measurement]] | None] = SimpleQueue()
         self._lock = threading.Lock()
         self._threads: list[threading.Thread] = []
@@ -70,6 +82,9 @@ class LocalPool:
     def close(self) -> None:
         with self._lock:
             self._closed = True
+            if self._spare_conditions and not self._unfinished and (idle := self._processes.pop(0, None)):
+                idle.send(self._setup)  # so that it drops the programs' inputs
+                SPARE.keep(idle, self._spare_conditions)
             processes = list(self._processes.values())
         with suppress(Empty):
             while item := self._queue.get_nowait():
@@ -123,12 +138,18 @@ class LocalPool:
 
     def _process(self, slot: int) -> Child:
         with self._lock:
+            if self._spare_conditions and not self._processes and not self._closed:
+                self._adopt(slot, SPARE.take(self._spare_conditions))
             if slot in self._processes and not self._processes[slot].is_within(_MAX_IDLE_BYTES):
                 self._processes.pop(slot).close()
             if self._closed:
                 raise MlirRLError("the pool is closed")
             if slot not in self._processes:
-                worker = self._processes[slot] = Child(self._command, child_environment() | _ENVIRONMENT)
-                pin(self._cores, worker.pid)  # it inherits the mask of this thread, which may be narrower
-                worker.send(self._setup)
+                self._adopt(slot, Child(self._command, self._environment))
             return self._processes[slot]
+
+    def _adopt(self, slot: int, worker: Child | None) -> None:
+        if worker:
+            self._processes[slot] = worker
+            pin(self._cores, worker.pid)  # it inherits the mask of this thread, which may be narrower
+            worker.send(self._setup)

@@ -101,6 +101,10 @@ class Trials:
 
     def measure(self, job: Job) -> Measurement:
         try:
+            if job.prepare_only:
+                with leased(self._cores, 1):
+                    self._bench(job)
+                return Measurement("ok")
             return self._root(job) if job.schedule is None else self._schedule(job)
         except _FailedError as failure:
             self._benches.pop(job.program_hash, None)  # wrong code may have written its inputs

@@ -105,10 +105,13 @@ def optimize(
     limits, example = Limits.in_force(), program.load_example()
     limits.patience_seconds = min(limits.patience_seconds, _PATIENCE_SHARE * max(budget, 1))
     store = Store(cache_folder() / FOLDER_NAME, f"{toolchain()}, mlir-rl {version('mlir-rl')}")
-    with Meter(limits=limits, make_measurer=measurer_for(measure, address)) as meter:
+    make_measurer = measurer_for(measure, address, leaves_spare=not budget)
+    with Meter(workers=None if budget else 1, limits=limits, make_measurer=make_measurer) as meter:
         meter.check_fits(program)
-        if budget or not (example and is_large(program)):
-            meter.warm_up(_FIRST_BATCH if budget else 1)
+        if budget:
+            meter.warm_up(_FIRST_BATCH)
+        elif not (example and is_large(program)):
+            meter.prepare(program)
         if (machine := meter.machine_for(program)) != host():
             warnings.warn(f"it is tuned and timed on {machine.key}, and compiled for {host().key}", stacklevel=2)
         guide = guide_for(method, policy)

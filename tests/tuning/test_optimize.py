@@ -4,6 +4,7 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
 
+import psutil
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
@@ -11,7 +12,9 @@ from torch._subclasses import FakeTensorMode
 import mlir_rl
 from mlir_rl import MlirRLError
 from mlir_rl.benchmarks import operators
+from mlir_rl.limits import Limits
 from mlir_rl.machine import host
+from mlir_rl.measure import spare
 from mlir_rl.measure.cache import Cache, Key
 from mlir_rl.measure.job import Measurement
 from mlir_rl.measure.meter import Meter
@@ -41,6 +44,28 @@ def test_no_budget_still_gives_a_checked_schedule():
     result = mlir_rl.optimize(PROGRAM, budget=0)
     assert (result.measurements, bool(result.schedule.steps)) == (1, True)
     assert_close(result.kernel(A, B), A @ B)
+
+
+def test_first_answers_share_a_worker_unless_it_died_or_the_limits_changed(monkeypatch, tmp_path):
+    def worker_after_an_answer():
+        assert_close(mlir_rl.optimize(PROGRAM, budget=0).kernel(A, B), A @ B)
+        (worker,) = workers()
+        return worker
+
+    first = worker_after_an_answer()
+    monkeypatch.setenv("MLIR_RL_CACHE_DIR", str(tmp_path / "other"))
+    assert worker_after_an_answer() == first
+    assert list((tmp_path / "other" / "references").iterdir())
+    first.kill()
+    assert (second := worker_after_an_answer()) != first
+    with Limits(memory_gib=20).applied():
+        assert worker_after_an_answer() != second
+
+
+def test_a_first_answers_worker_ends_when_no_call_follows(monkeypatch):
+    monkeypatch.setattr(spare, "IDLE_SECONDS", 0.1)
+    mlir_rl.optimize(PROGRAM, budget=0)
+    assert not psutil.wait_procs(workers(), timeout=30)[1]
 
 
 def test_it_starts_from_the_best_schedule_in_the_cache():
