@@ -11,6 +11,7 @@ from torch import Tensor
 
 from mlir_rl.agent.agent import Agent
 from mlir_rl.agent.imitation import Lesson, imitation_loss, lesson_from
+from mlir_rl.agent.policy import Policy
 from mlir_rl.agent.rollout import by_program
 from mlir_rl.machine import Machine
 from mlir_rl.schedule.schedule import Plan
@@ -32,15 +33,23 @@ class SelfImitation:
         for key, group in by_program(plans).items():
             menu, old = self._agent.menu, self._best.get(key)
             space = Space(group[0].state.program, menu, self._random.getrandbits(32), self._machine, self._agent)
-            best = min([*filter(None, [old]), *group], key=space.estimate)
-            changed = min([best, *(space.mutated(best) for _ in range(_CHANGES))], key=space.estimate)
-            if changed is not best:
-                best = min([best, *space.reachable(changed)], key=space.estimate)
+            best = improved(space, [*filter(None, [old]), *group])
             if best is not old and (lesson := lesson_from(space.root, [(best.schedule, 1)], menu, self._machine)):
                 self._best[key], self._lessons[key] = best, lesson
 
     def loss(self) -> Tensor | float:
-        """For each decision."""
-        lessons = self._random.sample(list(self._lessons.values()), min(_LESSONS_PER_STEP, len(self._lessons)))
-        decisions = sum(len(lesson.actions) for lesson in lessons)
-        return imitation_loss(self._agent.policy, lessons) * len(lessons) / decisions if lessons else 0.0
+        return rehearsal_loss(self._agent.policy, list(self._lessons.values()), self._random)
+
+
+def improved(space: Space, plans: Sequence[Plan]) -> Plan:
+    """The best of the plans, and of a few small changes to that one."""
+    best = min(plans, key=space.estimate)
+    changed = min([best, *(space.mutated(best) for _ in range(_CHANGES))], key=space.estimate)
+    return best if changed is best else min([best, *space.reachable(changed)], key=space.estimate)
+
+
+def rehearsal_loss(policy: Policy, lessons: Sequence[Lesson], random: Random) -> Tensor | float:
+    """On some of the lessons, for each decision."""
+    drawn = random.sample(lessons, min(_LESSONS_PER_STEP, len(lessons)))
+    decisions = sum(len(lesson.actions) for lesson in drawn)
+    return imitation_loss(policy, drawn) * len(drawn) / decisions if drawn else 0.0

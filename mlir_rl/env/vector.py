@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import cycle, islice
 from typing import Any
 
 import numpy as np
@@ -27,12 +28,19 @@ class MlirRLVectorEnv(VectorEnv[Observation, NDArray[np.int64], NDArray[Any]]):
 
     metadata = MlirRLEnv.metadata | {"autoreset_mode": AutoresetMode.NEXT_STEP}
 
-    def __init__(self, num_envs: int, lockstep: bool = False, like: MlirRLEnv | None = None, **arguments: Any) -> None:
-        """`like` is an environment to fork in place of making one, which stays its caller's to close."""
+    def __init__(
+        self,
+        num_envs: int,
+        lockstep: bool = False,
+        like: MlirRLEnv | Sequence[MlirRLEnv] | None = None,
+        **arguments: Any,
+    ) -> None:
+        """`like` is an environment to fork in place of making one, or several in turn. They stay open."""
         if not isinstance(num_envs, int) or num_envs < 1:
             raise MlirRLError(f"num_envs must be a whole number of at least 1, not {num_envs!r}")
-        first = like.fork() if like else MlirRLEnv(**arguments)
-        self.envs = [first, *(first.fork() for _ in range(num_envs - 1))]
+        originals = [like] if isinstance(like, MlirRLEnv) else like
+        first = originals[0].fork() if originals else MlirRLEnv(**arguments)
+        self.envs = [first, *(each.fork() for each in islice(cycle(originals or [first]), 1, num_envs))]
         self.num_envs, self.render_mode, self._lockstep = num_envs, first.render_mode, lockstep
         self.single_action_space, self.single_observation_space = first.action_space, first.observation_space
         self.action_space = batch_space(first.action_space, num_envs)

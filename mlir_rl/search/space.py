@@ -25,7 +25,7 @@ TransformationKind = type[Transformation]
 _Chooser = Callable[[Choice], int]
 _FINISHES_TRIED = 4
 _SAMPLES = 24
-_STEP_PENALTY = 1.004
+STEP_PENALTY = 1.004
 """Of two schedules that look as fast, the shorter wins."""
 
 
@@ -70,7 +70,7 @@ class Space:
     def estimate(self, plan: Plan) -> float:
         state, threads = plan.state, self.menu.threads
         cycles = self.guide.cycles(state, threads) if self.guide else estimated_cycles(state, self.target)
-        return cycles * _STEP_PENALTY ** len(plan.schedule.steps)
+        return cycles * STEP_PENALTY ** len(plan.schedule.steps)
 
     def uniform(self) -> Plan:
         """A random masked episode."""

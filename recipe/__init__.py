@@ -1,0 +1,1 @@
+"""How the shipped policy is made. Run `python -m recipe --help`."""
