@@ -71,6 +71,16 @@ def test_fine_tuning_goes_on_from_the_shipped_policy_and_resumes(matmul_file, tm
 
 
 @pytest.mark.slow
+def test_adapting_warms_the_shipped_policy_up_and_ends_on_measured_rewards(matmul_file, tmp_path):
+    run = train(matmul_file, "--config-name", "adapt", "hydra.run.dir=run", "episodes=4")
+    assert run.returncode == 0, run.stderr
+    summary = read_summary(tmp_path / "run")
+    assert (summary["warmup_episodes"], summary["training_statuses"]) == (144, {"ok": 4})
+    tuned, given = (parameters_to_vector(load_agent(each).policy.parameters()) for each in (tmp_path / "run", SHIPPED))
+    assert 0 < (tuned - given).abs().max() < 0.01
+
+
+@pytest.mark.slow
 def test_with_no_address_ray_starts_here_and_ends_with_the_run(matmul_file, tmp_path):
     trainer, started = start_training(matmul_file, "measure=ray", "hydra.run.dir=run", "episodes=8"), set()
     while trainer.poll() is None:
