@@ -110,7 +110,7 @@ def optimize(
         meter.check_fits(program)
         if budget:
             meter.warm_up(_FIRST_BATCH)
-        elif not (example and is_large(program)):
+        if not (is_large(program) and (example or budget)):
             meter.prepare(program)
         if (machine := meter.machine_for(program)) != host():
             warnings.warn(f"it is tuned and timed on {machine.key}, and compiled for {host().key}", stacklevel=2)

@@ -20,8 +20,8 @@ from mlir_rl.tuning.outcome import Tuned, checked_root
 from mlir_rl.tuning.progress import Report
 
 _FASTEST, _LIKELIEST, _CONSIDERED = 4, 3, 40
-_CLOSING_SECONDS = 0.6
-"""For the last check, and for compiling the winner."""
+_CLOSING_SECONDS = 0.25
+"""For the last check, and for compiling the winner. More would leave a search of a few seconds without a race."""
 _MOST_RACING_SECONDS, _RACING_SHARE = 1.5, 0.03
 _COMPILING_SECONDS = 0.05
 _MARGIN = 1.02
