@@ -102,7 +102,10 @@ def main() -> None:
     offered = contestants(options.policy, options.others, options.threads)
     entered, kernels = {name: each for name, each in offered.items() if re.search(options.contestants, name)}, []
     with ExitStack() as stack:
-        stack.enter_context(environment({} if host().isa == "native" else _PYTORCH_ON_AVX2))
+        if host().isa != "native":
+            # Inductor's cache ignores these settings, and its loops for wider vectors would leave lanes unwritten.
+            own_cache = {"TORCHINDUCTOR_CACHE_DIR": stack.enter_context(tempfile.TemporaryDirectory())}
+            stack.enter_context(environment(_PYTORCH_ON_AVX2 | own_cache))
         modules = dict.fromkeys(entered, "ours") | {"PyTorch": "pytorch"}
         contenders = {
             name: stack.enter_context(closing(Contender(f"mlir_rl.baselines.{module}", options.threads)))
