@@ -25,7 +25,7 @@ if TYPE_CHECKING:  # It loads MLIR, which would count towards a peer's memory.
 
 TURN_SECONDS = 0.03
 _TOLERANCES = {"f16": (4e-3, 1e-3), "bf16": (3e-2, 1e-2)}
-_ENVIRONMENT = {
+ENVIRONMENT = {
     # A system that allocates its result on each call should not pay for fresh pages each time.
     "MALLOC_MMAP_MAX_": "0",
     "MALLOC_TRIM_THRESHOLD_": str(1 << 32),
@@ -78,7 +78,7 @@ class Contender:
     def __init__(self, module: str, threads: int) -> None:
         counts = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "TVM_NUM_THREADS"), str(threads))
         command = [sys.executable, "-c", f"from {__name__} import serve; serve()", module]
-        self._process = Child(command, child_environment() | _ENVIRONMENT | counts)
+        self._process = Child(command, child_environment() | ENVIRONMENT | counts)
 
     def prepare(self, case: Checkable) -> dict[str, float]:
         """Compile or tune, and check the answer. Gives each runner's `first_output_seconds`."""

@@ -14,6 +14,8 @@ class Lowered(NamedTuple):
     """The values of its last arguments, in order."""
     example: tuple[tuple[NDArray[Any], ...], tuple[NDArray[Any], ...]] | None = None
     """Some arguments, and the framework's results for them."""
+    borrowed: bool = False
+    """Whether the program may share the weights' memory, since whoever made it watches them for changes."""
 
 
 def is_lowered(op_name: str) -> bool:

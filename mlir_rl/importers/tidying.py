@@ -34,7 +34,8 @@ def tidied(lowered: Lowered, name: str, origin: str, passes: str = "") -> Progra
             _drop_unused_results(op)
         run_passes(module, "canonicalize")
         code = str(module)
-    stored = {**snapshot(weights), **example_arrays(lowered.example and Example(*lowered.example))}
+    own = {name: each for name, each in weights.items() if not (lowered.borrowed and each.flags.c_contiguous)}
+    stored = {**weights, **snapshot(own), **example_arrays(lowered.example and Example(*lowered.example))}
     return replace(Program.from_text(code, "main", origin), name=name, weight_source=stored)
 
 

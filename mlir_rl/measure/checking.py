@@ -52,12 +52,14 @@ def loosened(right: Sequence[Interval], slack: float) -> Sequence[Interval]:
     return [wider(each) for each in right] if slack else right
 
 
-def roughly(result: Array, ulps: Callable[[float], float] = lambda unit: unit**-0.5) -> Interval:
+def roughly(
+    result: Array, ulps: Callable[[float], float] = lambda unit: unit**-0.5, typical_quantile: float = 0.25
+) -> Interval:
     """For results that come without radii. `ulps` gives the tolerance from the epsilon; by default, half the digits."""
     if not is_float(result.dtype):
         return Interval(result)
     sizes, unit = np.nan_to_num(np.abs(result.astype(np.float64)), posinf=0), epsilon(result.dtype)
-    typical = np.quantile(sizes, 0.25) if sizes.size else 0  # the large values of a mask are not typical
+    typical = np.quantile(sizes, typical_quantile) if sizes.size else 0  # the large values of a mask are not typical
     return Interval(result, np.asarray(ulps(unit) * unit * (sizes + typical)))
 
 

@@ -171,8 +171,15 @@ class _Caller:
 
 
 def _aligned(weight: Array) -> Array:
+    """Alignment is worth a copy only where that can take the place of the original. A model keeps its tensors."""
+    if weight.flags.carray and _is_borrowed(weight):
+        return weight
     if weight.flags.c_contiguous and weight.ctypes.data % ALIGNMENT == 0:
         return weight
     copy = aligned_empty(weight.shape, weight.dtype)
     copy[...] = weight
     return copy
+
+
+def _is_borrowed(memory: Any) -> bool:
+    return _is_borrowed(memory.base) if isinstance(memory, np.ndarray) else is_tensor(memory)

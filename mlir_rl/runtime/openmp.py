@@ -4,12 +4,19 @@ import ctypes
 import importlib.metadata
 import os
 import re
+from collections.abc import Iterable
+from contextvars import ContextVar
 from functools import cache
 
 import psutil
 
 from mlir_rl.errors import CompileError
 
+_NAMES = ("global_thread_num", "push_num_threads", "fork_call", "for_static_init_8u", "for_static_fini", "barrier")
+ROUTINES = tuple(f"__kmpc_{name}" for name in _NAMES)
+"""What LLVM's code for `omp.parallel` and `omp.wsloop` calls."""
+STAND_INS = ContextVar[dict[str, int] | None]("STAND_INS", default=None)
+"""The addresses of other routines to link in their place."""
 _LLVM_OR_INTEL = re.compile(r"lib(omp|iomp5)\b.*\.so")
 
 
@@ -37,7 +44,8 @@ def openmp_library() -> str:
 
 
 def entry_points() -> dict[str, int]:
-    """The address of each routine that LLVM's code for `omp.parallel` and `omp.wsloop` calls."""
-    names = ("global_thread_num", "push_num_threads", "fork_call", "for_static_init_8u", "for_static_fini", "barrier")
-    routines = {f"__kmpc_{name}": runtime()[f"__kmpc_{name}"] for name in names}
-    return {name: ctypes.cast(routine, ctypes.c_void_p).value or 0 for name, routine in routines.items()}
+    return STAND_INS.get() or addresses(runtime(), ROUTINES)
+
+
+def addresses(library: ctypes.CDLL, names: Iterable[str]) -> dict[str, int]:
+    return {name: ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in names}

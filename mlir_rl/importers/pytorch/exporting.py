@@ -84,22 +84,25 @@ def from_torch(module: Callable[..., Any], example_inputs: Any) -> Program:
             _refuse_replaced_state(before, module, exported, name)
         return results
 
-    with _TRACING, _plain_inference():
-        try:
-            with preserved((module, leaves)), values_preserved(module):
-                blanks = tuple(torch.empty(each.shape, dtype=each.dtype) for each in examples)
-                exported = torch.export.export(wrapper, blanks, strict=False)
-        except Exception as error:
-            cause = DATA_DEPENDENT if isinstance(error, _DATA_DEPENDENT_ERRORS) else summary_of(error)
-            raise ProgramError(
-                f"{name}: torch.export cannot trace it on these inputs{_line_of(error)}: {cause}"
-            ) from error
+    with plain_inference():
+        with preserved((module, leaves)), values_preserved(module):
+            exported = exported_on(wrapper, tuple(torch.empty(each.shape, dtype=each.dtype) for each in examples), name)
         code = getattr(module, "__code__", None)
         with as_program_error(name):
             lowered = lower(
                 exported, name, eager, examples, f"{code.co_filename}:{code.co_firstlineno}" if code else ""
             )
     return program_of(lowered, name, name)
+
+
+def exported_on(module: torch.nn.Module, blanks: tuple[Tensor, ...], name: str) -> torch.export.ExportedProgram:
+    try:
+        return torch.export.export(module, blanks, strict=False)
+    except ProgramError:
+        raise
+    except Exception as error:
+        cause = DATA_DEPENDENT if isinstance(error, _DATA_DEPENDENT_ERRORS) else summary_of(error)
+        raise ProgramError(f"{name}: torch.export cannot trace it on these inputs{_line_of(error)}: {cause}") from error
 
 
 def _line_of(error: Exception) -> str:
@@ -122,9 +125,10 @@ def _refuse_replaced_state(
 
 
 @contextmanager
-def _plain_inference() -> Iterator[None]:
+def plain_inference() -> Iterator[None]:
     """Without gradients or autocast, and outside the trace of a `torch.compile` whose back end is calling."""
     with (
+        _TRACING,
         tracing(None),
         compile_context(None),
         torch.inference_mode(False),

@@ -1,10 +1,12 @@
 """From an exported program to linalg text, with an example of what PyTorch computes."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.export import ExportedProgram
 from torch.fx import Node
@@ -14,7 +16,7 @@ from mlir_rl.errors import ProgramError
 from mlir_rl.importers.isolation import summary_of
 from mlir_rl.importers.lowered import Lowered
 from mlir_rl.importers.pytorch.emit.dtypes import to_numpy
-from mlir_rl.importers.pytorch.emit.graph import write_function
+from mlir_rl.importers.pytorch.emit.graph import problem_with, write_function
 from mlir_rl.importers.pytorch.state import copy_of, default_dtype
 from mlir_rl.importers.pytorch.tracing import Trace, trace
 
@@ -62,6 +64,9 @@ def lower(
     place: str = "",
 ) -> Lowered:
     """`eager` runs last, when the trace has shown that it draws no random numbers and changes no buffer."""
+    for node in exported.graph.find_nodes(op="placeholder"):
+        if node.name in exported.graph_signature.user_inputs:
+            _check_input(node, origin)
     traced = trace(exported, origin, place)
     _refuse_random_ops(traced, origin)
     lowered = write_function(traced.module, traced.constants, origin)
@@ -69,7 +74,7 @@ def lower(
         return lowered
     try:
         inputs = [copy_of(each) for each in examples]
-        arguments = tuple(to_numpy(copy_of(each)) for each in inputs)
+        arguments = arrays_of(inputs)
         results = [*eager(*inputs), *(inputs[number] for number in traced.overwritten)]
     except ProgramError:
         raise
@@ -81,7 +86,19 @@ def lower(
     got, wanted = ([f"{each.dtype} {list(each.shape)}" for each in side] for side in (traced_results, results))
     if got != wanted:
         raise ProgramError(f"{origin}: PyTorch gives {', '.join(wanted)}, but {', '.join(got)} when it traces")
-    return lowered._replace(example=(arguments, tuple(to_numpy(copy_of(each)) for each in results)))
+    return lowered._replace(example=(arguments, arrays_of(results)))
+
+
+def arrays_of(tensors: Iterable[Tensor]) -> tuple[NDArray[Any], ...]:
+    return tuple(to_numpy(copy_of(each)) for each in tensors)
+
+
+def _check_input(node: Node, origin: str) -> None:
+    value = node.meta.get("val")
+    if isinstance(value, torch.SymInt) or (torch.is_tensor(value) and not all(isinstance(n, int) for n in value.shape)):
+        raise ProgramError(f"{origin}: the input {node.name} has a dynamic shape; export it with fixed sizes")
+    if torch.is_tensor(value) and (cause := problem_with(value)):
+        raise ProgramError(f"{origin}: the input {node.name} is refused: {cause}")
 
 
 def _refuse_random_ops(traced: Trace, origin: str) -> None:

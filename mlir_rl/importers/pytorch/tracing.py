@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,7 +29,7 @@ from mlir_rl.importers.pytorch.state import setting
 aten = torch.ops.aten
 CHANGES_STATE = "call module.eval() first if it is training, or else pass that tensor as an input"
 _FRAME = re.compile(r'File "([^"]+)", line ([0-9]+)')
-_LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
+_LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[2]))
 _STANDARD_LIBRARY = Path(warnings.__file__).parent
 _ACTIVATION_NAMES = "relu relu6 hardtanh leaky_relu elu selu celu silu mish hardswish hardsigmoid"
 _ACTIVATIONS = {getattr(aten, name + suffix).default for name in _ACTIVATION_NAMES.split() for suffix in ("", "_")}
@@ -42,14 +43,18 @@ class Trace(NamedTuple):
     """The user's tensors whose new values follow the outputs."""
 
 
-def trace(exported: ExportedProgram, origin: str, place: str = "") -> Trace:
-    """`place` is for ops that have none of their own."""
+def trace(
+    exported: ExportedProgram,
+    origin: str,
+    place: str = "",
+    every_write: bool = False,
+    more_decompositions: Mapping[Any, Callable[..., Any]] | None = None,
+) -> Trace:
+    """`place` is for ops that have none of their own. With `every_write`, no overwritten input is left out."""
     stored: dict[Any, Any] = {**exported.state_dict, **exported.constants}
     specs = dict(zip(exported.graph.find_nodes(op="placeholder"), exported.graph_signature.input_specs, strict=True))
     constants = {node: stored[spec.target] for node, spec in specs.items() if torch.is_tensor(stored.get(spec.target))}
     inputs = [node for node, spec in specs.items() if spec.kind == InputKind.USER_INPUT]
-    for node in inputs:
-        _check_input(node, origin)
     inputs = [node for node in inputs if torch.is_tensor(node.meta.get("val"))]
     overwritten: list[int] = []
 
@@ -69,7 +74,8 @@ def trace(exported: ExportedProgram, origin: str, place: str = "") -> Trace:
                 raise ProgramError(f"{origin}: a call changes {specs[node].target}; {CHANGES_STATE}")
             if any(each is given[node] for each in outputs):
                 continue
-            if all(user.target in _ACTIVATIONS for user in node.users):  # These work in place only to save memory.
+            # Activations work in place only to save memory.
+            if not every_write and all(user.target in _ACTIVATIONS for user in node.users):
                 warnings.warn(f"{origin}: an activation overwrites an input, which the kernel does not", stacklevel=1)
             else:
                 overwritten.append(inputs.index(node))
@@ -86,7 +92,8 @@ def trace(exported: ExportedProgram, origin: str, place: str = "") -> Trace:
         enable_python_dispatcher(),
         setting(torch._C._get_mkldnn_enabled, torch._C._set_mkldnn_enabled, False),
     ):
-        module = make_fx(dispatch_functionalize(run, FunctionalTensorMode()), decompositions(), "fake")(*fakes)
+        table = {**decompositions(), **(more_decompositions or {})}
+        module = make_fx(dispatch_functionalize(run, FunctionalTensorMode()), table, "fake")(*fakes)
     return Trace(module, {node.name: _from_start(tensor) for node, tensor in constants.items()}, overwritten)
 
 
@@ -108,14 +115,6 @@ def _laid_out_as(exported: Any, result: Any) -> Any:
 
 def is_users_file(path: str) -> bool:
     return not path.startswith((*_LIBRARIES, "<eval_with_key>", "<string>")) and Path(path).parent != _STANDARD_LIBRARY
-
-
-def _check_input(node: Node, origin: str) -> None:
-    value = node.meta.get("val")
-    if isinstance(value, torch.SymInt) or (torch.is_tensor(value) and not all(isinstance(n, int) for n in value.shape)):
-        raise ProgramError(f"{origin}: the input {node.name} has a dynamic shape; export it with fixed sizes")
-    if torch.is_tensor(value) and (cause := problem_with(value)):
-        raise ProgramError(f"{origin}: the input {node.name} is refused: {cause}")
 
 
 def _unwrapped(tensor: Any) -> Tensor:

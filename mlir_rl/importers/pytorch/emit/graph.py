@@ -59,6 +59,31 @@ def write_function(module: GraphModule, constants: dict[str, Tensor], origin: st
     return Lowered(text, {name: to_numpy(tensor) for name, (_, tensor) in writer.weights.items()})
 
 
+def refusal_of(node: Node) -> str | None:
+    """Why this op cannot be written, if it cannot. Its inputs and its results must all be tensors."""
+    if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+        return "it draws random numbers"
+    writer = _Writer("")
+
+    def stand_in(source: Node) -> Any:
+        owner, is_attribute = node.graph.owning_module, source.op == "get_attr"
+        value: Any = getattr(owner, str(source.target)) if is_attribute else source.meta.get("val")
+        if isinstance(value, GraphModule):
+            return value
+        if cause := problem_with(value) if isinstance(value, Tensor) else DATA_DEPENDENT:
+            raise UnsupportedError(cause)
+        return writer.code.argument(value.shape, value.dtype)
+
+    results = pytree.tree_leaves(node.meta.get("val"))
+    if not any(map(torch.is_tensor, results)):
+        return "it gives no tensor"
+    try:
+        writer._call(node, *map_arg((node.args, node.kwargs), stand_in))
+    except (UnsupportedError, ProgramError) as error:
+        return str(error).removeprefix(": ")
+    return None
+
+
 def _outer_type(x: GraphValue) -> str:
     """The caller sees unsigned types, and the ops inside are signless."""
     return x.type if x.dtype.is_signed or x.dtype == torch.bool else tensor_type(x.shape, f"u{SIGNLESS[x.dtype]}")
