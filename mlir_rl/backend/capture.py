@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Interpreter
 from torch.fx.traceback import preserve_node_meta
 
+from mlir_rl.backend.fast_paths import FAST_PATHS
 from mlir_rl.backend.layouts import extent, inverse, is_static, memory_order
 from mlir_rl.backend.transposed_convolution import by_phases
 from mlir_rl.errors import ProgramError
@@ -18,7 +19,7 @@ from mlir_rl.importers.isolation import as_program_error
 from mlir_rl.importers.pytorch.exporting import exported_on, plain_inference
 from mlir_rl.importers.pytorch.tracing import Trace, trace
 
-_DECOMPOSITIONS = {torch.ops.aten.convolution.default: by_phases}
+_DECOMPOSITIONS: dict[Any, Any] = {**FAST_PATHS, torch.ops.aten.convolution.default: by_phases}
 
 Output = Callable[[Sequence[Any], Sequence[Tensor]], Any]
 """Makes one of the graph's outputs from its arguments and the pure function's results."""
@@ -54,7 +55,7 @@ def capture(graph: GraphModule, arguments: Sequence[Any], name: str) -> Capture:
         blanks = tuple(torch.empty_strided(each.shape, each.stride(), dtype=each.dtype) for each in tensors)
         exported = exported_on(_Function(wrapper.run), blanks, name)
         with as_program_error(name):
-            traced = trace(exported, name, every_write=True, more_decompositions=_DECOMPOSITIONS)
+            traced = trace(exported, name, all_effects=True, more_decompositions=_DECOMPOSITIONS)
     return Capture(traced, places, wrapper.new, wrapper.outputs)
 
 

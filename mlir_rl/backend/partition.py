@@ -74,6 +74,8 @@ def results_of(module: GraphModule) -> list[Node]:
 
 
 def _refusal(node: Node) -> str | None:
+    if node.target is torch.ops.higher_order.with_effects:
+        return f"{node.args[1]} has a side effect"
     if getattr(node.target, "overloadpacket", None) in _SCANS_AND_SORTS:
         source = node.all_input_nodes[0].meta["val"]
         if is_static(source) and source.numel() > _MOST_ELEMENTS_ORDERED:
@@ -90,10 +92,10 @@ def _updates_large_cache(new: Node, old: Node) -> bool:
 
 
 def _live(graph: Graph) -> dict[Node, None]:
-    """In order. Tracing has settled the assertions about types."""
+    """In order."""
     needed: set[Node] = set()
     for node in reversed(graph.nodes):
-        if node in needed or (node.is_impure() and node.target != aten._assert_tensor_metadata.default):
+        if node in needed or node.is_impure() or node.target is torch.ops.higher_order.with_effects:
             needed.update([node, *node.all_input_nodes])
     return dict.fromkeys(node for node in graph.nodes if node in needed)
 

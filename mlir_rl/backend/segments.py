@@ -1,6 +1,7 @@
 """Compiling one segment, and checking it on its first inputs."""
 
 import copy
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -34,5 +35,6 @@ def kernel_for(
         lowered = lowered._replace(example=(arrays_of(example[0]), arrays_of(example[1])), borrowed=True)
     budget = seconds if seconds >= _LEAST_SEARCH_SECONDS else 0
     settings = options.model_dump(exclude={"budget"})
-    with on_pytorchs_threads(options.threads):
+    with on_pytorchs_threads(options.threads), warnings.catch_warnings():
+        warnings.simplefilter("ignore", UserWarning)  # They qualify a time, or a check that PyTorch's makes up for.
         return optimize(program_of(lowered, name, name), budget, progress=bool(budget), **settings).kernel

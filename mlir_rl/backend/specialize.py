@@ -19,6 +19,7 @@ from mlir_rl.backend.options import Options
 from mlir_rl.backend.partition import Partition, Segment, partition, results_of
 from mlir_rl.backend.segments import kernel_for
 from mlir_rl.errors import KernelError, MismatchError, MlirRLError
+from mlir_rl.importers.isolation import as_program_error
 from mlir_rl.importers.pytorch.lowering import arrays_of
 from mlir_rl.measure.checking import mismatch, roughly
 
@@ -42,6 +43,12 @@ class Trial:
 
     def specialized(self, frozen: Collection[int], claim_seconds: Callable[[float], float]) -> Run:
         """`frozen` are the places of the weights among the arguments."""
+        with fork_rng(devices=[]):  # If this raises, the fault lies with these arguments, and not with the graph.
+            expected = self.capture.results_of(self.in_pytorch(copies := self._copies()), copies)
+        with as_program_error(self.name):
+            return self._built(expected, frozen, claim_seconds)
+
+    def _built(self, expected: list[Tensor], frozen: Collection[int], claim_seconds: Callable[[float], float]) -> Run:
         traced = self.capture.traced
         nodes = traced.module.graph.find_nodes(op="placeholder")
         constants = dict(zip(nodes, traced.constants.values(), strict=False))
@@ -49,8 +56,6 @@ class Trial:
         weights = constants | {node: self.arguments[place] for node, place in places.items() if place in frozen}
         parts = partition(traced.module, weights, [nodes[len(constants) + n] for n in traced.overwritten])
         self._causes += (f"{(node.stack_trace or node.name).rstrip(',')}: {why}" for node, why in parts.refused.items())
-        with fork_rng(devices=[]):
-            expected = self.capture.results_of(self.in_pytorch(copies := self._copies()), copies)
         known = dict(zip(results_of(traced.module), expected, strict=True)) if parts.is_whole else {}
         works = [work_of(each.module) for each in parts.segments]
         seconds = claim_seconds(sum(works))

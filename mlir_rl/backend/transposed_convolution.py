@@ -53,10 +53,9 @@ def by_phases(
         taps, margins = filters, list[int]()
         for axis in reversed(range(rank)):
             (positions, count), span = chosen[axis], spans[axis]
-            picked = torch.arange(positions.start, positions.stop)[:, None] + strides[axis] * torch.arange(count).flip(
-                0
-            )
-            taps = taps.index_select(3 + axis, picked.flatten()).unflatten(3 + axis, picked.shape)
+            steps = strides[axis] * torch.arange(count).flip(0)
+            picked = torch.arange(positions.start, positions.stop)[:, None] + steps
+            taps = torch.unflatten(taps.index_select(3 + axis, picked.flatten()), 3 + axis, picked.shape)
             margins += [(count - 1) * dilations[axis] - span.start, span.stop - x.shape[2 + axis]]
         taps = taps.permute(0, *range(3, taps.dim(), 2), 1, 2, *range(4, taps.dim(), 2)).flatten(0, rank + 1)
         settings = ([1] * rank, [0] * rank, dilations, False, [0] * rank, groups)

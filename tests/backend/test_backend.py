@@ -70,6 +70,7 @@ halve.register_fake(torch.empty_like)
     [
         (lambda x: torch.fft.rfft(x).abs()[:, :12].repeat(1, 2), "fft_rfft"),
         (halve, "halve"),
+        (lambda x: torch.linalg.inv(x[:, :6] + 4 * torch.eye(6)).repeat(1, 4), "linalg_inv"),
         (lambda x: x.repeat(1, 100).cumsum(1)[:, :24], "faster"),
         (lambda x: nn.functional.dropout(x, 0.3), "random"),
     ],
@@ -89,6 +90,27 @@ def test_an_op_that_we_lack_runs_in_pytorch_and_the_rest_is_ours(middle, named, 
     assert "addmm" not in ops_run_by_pytorch(fast, x)
     (line,) = logged()
     assert named in line and "% of its work" in line and re.search(r", at \S*test_backend.py:", line)
+
+
+def test_pytorch_still_raises_for_a_singular_matrix():
+    fast = compiled(lambda x: torch.linalg.inv(x * 2) + 1)
+    fast(torch.eye(3))
+    with pytest.raises(torch.linalg.LinAlgError):
+        fast(torch.zeros(3, 3))
+
+
+@pytest.mark.parametrize("norm_first", [False, True])
+def test_pytorchs_own_transformer_layers_are_compiled(norm_first, logged):
+    activation = "gelu" if norm_first else "relu"
+    layer = nn.TransformerEncoderLayer(16, 2, 24, 0.1, activation, batch_first=True, norm_first=norm_first).eval()
+    x, padding = torch.randn(2, 5, 16), torch.arange(5) >= torch.tensor([[5], [3]])
+    causal = None if norm_first else torch.ones(5, 5, dtype=torch.bool).triu(1)
+
+    def step(x):
+        return layer(x, causal, padding), layer.self_attn(x, x, x, need_weights=norm_first)
+
+    assert_close(compiled(step)(x), step(x))
+    assert not logged()
 
 
 def test_sizes_that_depend_on_values_stay_with_pytorch():

@@ -68,6 +68,8 @@ def lower(
         if node.name in exported.graph_signature.user_inputs:
             _check_input(node, origin)
     traced = trace(exported, origin, place)
+    if not traced.module.graph.output_node().all_input_nodes:
+        raise ProgramError(f"{origin}: it gives no tensor")
     _refuse_random_ops(traced, origin)
     lowered = write_function(traced.module, traced.constants, origin)
     if not examples:

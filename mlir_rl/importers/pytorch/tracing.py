@@ -47,18 +47,20 @@ def trace(
     exported: ExportedProgram,
     origin: str,
     place: str = "",
-    every_write: bool = False,
+    all_effects: bool = False,
     more_decompositions: Mapping[Any, Callable[..., Any]] | None = None,
 ) -> Trace:
-    """`place` is for ops that have none of their own. With `every_write`, no overwritten input is left out."""
+    """`place` is for ops that have none of their own. `all_effects` keeps every check, and every write to an input."""
     stored: dict[Any, Any] = {**exported.state_dict, **exported.constants}
     specs = dict(zip(exported.graph.find_nodes(op="placeholder"), exported.graph_signature.input_specs, strict=True))
     constants = {node: stored[spec.target] for node, spec in specs.items() if torch.is_tensor(stored.get(spec.target))}
     inputs = [node for node, spec in specs.items() if spec.kind == InputKind.USER_INPUT]
     inputs = [node for node in inputs if torch.is_tensor(node.meta.get("val"))]
-    overwritten: list[int] = []
+    overwritten, functional = list[int](), FunctionalTensorMode()
 
     def run(*tensors: Tensor) -> list[Tensor]:
+        if all_effects:  # Ops that check or print are chained to this token, which keeps them in order.
+            functional._tokens[torch._higher_order_ops.effects._EffectType.ORDERED] = torch.zeros(0)
         given = dict(zip([*constants, *inputs], tensors, strict=True))
         before = {node: _unwrapped(tensor) for node, tensor in given.items()}
         interpreter = _Interpreter(exported.graph_module, origin, place)
@@ -75,12 +77,10 @@ def trace(
             if any(each is given[node] for each in outputs):
                 continue
             # Activations work in place only to save memory.
-            if not every_write and all(user.target in _ACTIVATIONS for user in node.users):
+            if not all_effects and all(user.target in _ACTIVATIONS for user in node.users):
                 warnings.warn(f"{origin}: an activation overwrites an input, which the kernel does not", stacklevel=1)
             else:
                 overwritten.append(inputs.index(node))
-        if not outputs and not overwritten:
-            raise ProgramError(f"{origin}: it gives no tensor")
         return [*outputs, *(given[inputs[number]] for number in overwritten)]
 
     with FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv()):
@@ -93,7 +93,7 @@ def trace(
         setting(torch._C._get_mkldnn_enabled, torch._C._set_mkldnn_enabled, False),
     ):
         table = {**decompositions(), **(more_decompositions or {})}
-        module = make_fx(dispatch_functionalize(run, FunctionalTensorMode()), table, "fake")(*fakes)
+        module = make_fx(dispatch_functionalize(run, functional), table, "fake")(*fakes)
     return Trace(module, {node.name: _from_start(tensor) for node, tensor in constants.items()}, overwritten)
 
 
@@ -149,6 +149,8 @@ class _Interpreter(Interpreter):
             raise ProgramError(f"{self._origin}: {described} is refused: {summary_of(error)}") from error
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if target == aten._assert_tensor_metadata.default:  # Under autocast, export records the types without it.
+            return None
         # PyTorch would take these apart in its own way before a table of decompositions sees them.
         if target in LAYERS and target._can_decompose():
             target = LAYERS[target]
