@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.models import MODELS, load_model
-from benchmarks.runtimes import EAGER, INDUCTOR, OURS, SYSTEMS, NetworkCase
+from benchmarks.runtimes import BACK_END, EAGER, INDUCTOR, OURS, SYSTEMS, NetworkCase
 from benchmarks.saved_kernel import SAVED, SavedCase
 from mlir_rl.baselines.contender import TURN_SECONDS, Checkable, Contender, ContenderError, least_in_turns
 from mlir_rl.cli.output import print_table
@@ -20,7 +20,7 @@ from mlir_rl.units import duration
 
 ROUNDS = 5
 FIRST, WARM = "first answer", "warm cache"
-PEERS = [name for name in SYSTEMS if name != OURS]
+PEERS = [name for name in SYSTEMS if name not in (OURS, BACK_END)]
 
 
 def compare(name: str, options: argparse.Namespace) -> dict[str, Any]:
@@ -28,7 +28,7 @@ def compare(name: str, options: argparse.Namespace) -> dict[str, Any]:
     module, inputs = load_model(name)
     expected = module(*inputs).numpy()
     del module
-    runs = {FIRST: (OURS, FIRST, 0), WARM: (OURS, FIRST, 0)}
+    runs = {FIRST: (OURS, FIRST, 0), WARM: (OURS, FIRST, 0), BACK_END: (BACK_END, BACK_END, 0)}
     runs |= {OURS: (OURS, OURS, options.budget)} if options.budget else {}
     runs |= {SAVED: (SAVED, SAVED, 0)}
     runs |= {peer: (peer, peer, 0) for peer in options.peers}
@@ -68,12 +68,26 @@ def report(networks: list[dict[str, Any]]) -> None:
             timed.setdefault(label, []).append((times[label], peers))
         ratios = [f"{times[peer] / times[ours]:.2f}" if peer in times else "" for peer in PEERS]
         against = [f"{min(peers) / times[label]:.2f}" for label in (ours, FIRST)]
-        speeds.append((network["name"], duration(times[ours]), against[0], *ratios, against[1]))
-        waits = [f"{seconds[label]:.1f}" if label in seconds else "" for label in (FIRST, WARM, SAVED, INDUCTOR, OURS)]
+        speeds.append(
+            (
+                network["name"],
+                duration(times[ours]),
+                against[0],
+                *ratios,
+                against[1],
+                f"{times[BACK_END] / times[FIRST]:.3f}",
+            )
+        )
+        waits = [
+            f"{seconds[label]:.1f}" if label in seconds else ""
+            for label in (FIRST, WARM, SAVED, BACK_END, INDUCTOR, OURS)
+        ]
         sizes = [f"{memory[label] / 1e6:.0f}" if label in memory else "" for label in (ours, SAVED, EAGER)]
         costs.append((network["name"], *waits, *sizes))
-    print_table(("the peer's time over ours", "our time", "fastest peer", *PEERS, FIRST), speeds)
-    titles = ("first output (s)", FIRST, WARM, SAVED, INDUCTOR, "with the budget")
+    print_table(
+        ("the peer's time over ours", "our time", "fastest peer", *PEERS, FIRST, f"{BACK_END} over that"), speeds
+    )
+    titles = ("first output (s)", FIRST, WARM, SAVED, BACK_END, INDUCTOR, "with the budget")
     print_table((*titles, "our memory (MB)", SAVED, EAGER), costs)
     for label, pairs in timed.items():
         if found := standing(pairs):

@@ -17,8 +17,9 @@ from numpy.typing import NDArray
 import mlir_rl
 from benchmarks.models import Model, load_model
 from mlir_rl.baselines.contender import Runner
+from mlir_rl.measure.cache import FOLDER_VARIABLE
 
-OURS, EAGER, INDUCTOR = "mlir-rl", "Eager", "Inductor"
+OURS, BACK_END, EAGER, INDUCTOR = "mlir-rl", "torch.compile", "Eager", "Inductor"
 
 
 @dataclass(frozen=True)
@@ -36,9 +37,14 @@ class NetworkCase:
 
 
 def _ours(model: Model, case: NetworkCase) -> Callable[[], Any]:
-    os.environ["MLIR_RL_CACHE_DIR"] = case.cache
+    os.environ[FOLDER_VARIABLE] = case.cache
     result = mlir_rl.optimize(mlir_rl.from_torch(*model), case.budget, case.threads, progress=False)
     return partial(result.kernel, *model.inputs)
+
+
+def _back_end(model: Model, case: NetworkCase) -> Callable[[], Any]:
+    os.environ[FOLDER_VARIABLE] = case.cache
+    return partial(torch.compile(model.module, backend="mlir_rl"), *model.inputs)
 
 
 def _inductor(model: Model, case: NetworkCase) -> Callable[[], Any]:
@@ -76,6 +82,7 @@ def _onnx_runtime(model: Model, case: NetworkCase) -> Callable[[], Any]:
 
 SYSTEMS: dict[str, Callable[[Model, NetworkCase], Callable[[], Any]]] = {
     OURS: _ours,
+    BACK_END: _back_end,
     "OpenVINO": _openvino,
     "ONNX Runtime": _onnx_runtime,
     INDUCTOR: _inductor,
