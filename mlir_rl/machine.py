@@ -35,6 +35,17 @@ class Target(NamedTuple):
     threads: int = 1
 
 
+TARGETS = {
+    isa: Machine(isa, vector_bytes, registers, (l1 << 10, l2 << 10, 32 << 20), isa)
+    for isa, vector_bytes, registers, l1, l2 in (
+        ("x86-64-v3", 32, 16, 32, 512),
+        ("x86-64-v4", 64, 32, 32, 1024),
+        ("aarch64", 16, 32, 64, 1024),
+    )
+}
+"""What a kernel can be exported for, each with caches that are typical of it."""
+
+
 @cache
 def host() -> Machine:
     """The kind of core that this process times on."""

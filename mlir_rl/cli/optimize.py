@@ -9,17 +9,19 @@ from mlir_rl.cli.output import (
     add_measure_arguments,
     add_program_arguments,
     count,
+    export_target,
     print_export,
     print_json,
     print_spread,
 )
 from mlir_rl.compiler.export import export, prepare_folder
 from mlir_rl.ir.program import Program
-from mlir_rl.machine import Target, host
+from mlir_rl.machine import Target
 from mlir_rl.measure.meter import Meter, measurer_for
 from mlir_rl.schedule.schedule import Plan
 from mlir_rl.search.methods import GUIDED, METHODS
-from mlir_rl.tuning.optimize import optimize
+from mlir_rl.tuning.cross import answer_for
+from mlir_rl.tuning.optimize import guide_for, menu_for, optimize
 from mlir_rl.tuning.peak import gibps, measure_peak
 from mlir_rl.units import duration, times
 
@@ -38,14 +40,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(options: argparse.Namespace) -> None:
     program, threads = Program.from_file(options.file, options.entry), options.threads
+    target = export_target(options)
     if options.out:
         prepare_folder(options.out)
+    if options.target:
+        _export_for(target, program, options)
+        return
     names = ("policy", "method", "measurements", "seed", "measure", "address", "winograd")
     settings = {key: getattr(options, key) for key in names}
     with redirect_stdout(sys.stderr):  # where Ray's news of lost nodes would spoil the JSON
         result = optimize(program, options.budget, threads, **settings)
         root_ns = result.root_time_ns
-    no_script = export(Plan.of(program, result.schedule), Target(host(), threads), options.out) if options.out else None
+    no_script = export(Plan.of(program, result.schedule), target, options.out) if options.out else None
     with Meter(workers=1, make_measurer=measurer_for(options.measure, options.address)) as meter:
         peak = measure_peak(program, threads, meter)
     rates = {
@@ -82,3 +88,16 @@ def execute(options: argparse.Namespace) -> None:
     print(f"rate: {rate:.3g} {unit}, {rate / most:.0%} of this machine's measured peak of {most:.3g}")
     if options.out:
         print_export(options.out, no_script)
+
+
+def _export_for(target: Target, program: Program, options: argparse.Namespace) -> None:
+    menu, guide = menu_for(target.threads, options.winograd), guide_for(options.method, options.policy)
+    plan = answer_for(program, target.machine, menu, guide, options.seed)
+    no_script = export(plan, target, options.out)
+    detail = f"this is the first answer for {options.target}, with no search; it was checked as compiled for this CPU"
+    if options.json:
+        facts = {"benchmark": program.name, "status": "ok", "detail": detail, "schedule": str(plan.schedule)}
+        print_json(facts | {"target": options.target, "no_transform_script_because": no_script})
+        return
+    print(f"schedule: {plan.schedule}\nnote: {detail}")
+    print_export(options.out, no_script)

@@ -13,6 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from mlir_rl.errors import MismatchError, MlirRLError, ScheduleError
+from mlir_rl.machine import TARGETS, Target, host
 from mlir_rl.measure.job import MachineGoneError, WorkerError
 from mlir_rl.measure.meter import MEASURES
 from mlir_rl.process import exit_on_interrupt, sigterm_interrupts
@@ -55,6 +56,13 @@ def add_program_arguments(parser: argparse.ArgumentParser, optional: bool = Fals
 def add_kernel_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--threads", type=count, default=1)
     parser.add_argument("--out", type=Path, metavar="DIR", help="export the schedule, its MLIR, an object and a header")
+    parser.add_argument("--target", type=str.lower, choices=TARGETS, help="the CPU to export for; default: this one")
+
+
+def export_target(options: argparse.Namespace) -> Target:
+    if options.target and not options.out:
+        raise MlirRLError(f"--target {options.target} is for an export; give its folder with --out")
+    return Target(TARGETS[options.target] if options.target else host(), options.threads)
 
 
 def add_measure_arguments(parser: argparse.ArgumentParser) -> None:

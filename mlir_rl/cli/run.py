@@ -7,6 +7,7 @@ from mlir_rl.cli.output import (
     FAILED,
     add_kernel_arguments,
     add_program_arguments,
+    export_target,
     print_export,
     print_json,
     print_spread,
@@ -32,12 +33,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(options: argparse.Namespace) -> None:
     program = Program.from_file(options.file, options.entry)
     plan = Plan.of(program, Schedule.parse(options.schedule))
+    target = export_target(options)
     with Meter(workers=1) as meter:
         measurement = meter.compare(plan, options.threads).result()
     if measurement.status == "out_of_memory" and not measurement.root_ns:
         raise ProgramError(measurement.detail)
-    target = Target(host(), options.threads)
-    diff = op_count_diff(plan, target) if measurement.status == "ok" else ()
+    diff = op_count_diff(plan, Target(host(), options.threads)) if measurement.status == "ok" else ()
     ratio = speedup(measurement, measurement.root_ns)
     no_script = export(plan, target, options.out) if options.out and measurement.status == "ok" else None
     if options.json:

@@ -24,10 +24,10 @@ class Kernel(NativeKernel[Schedule]):
     def __init__(self, plan: Plan, threads: int, store: Store | None = None) -> None:
         self.program = program = plan.state.program
         executable = Executable(plan, Target(host(), threads), store)
-        super().__init__(executable, program.signature, _weights_of(program), plan.schedule, threads)
+        super().__init__(executable, program.signature, weights_of(program), plan.schedule, threads)
 
 
-def _weights_of(program: Program) -> list[Array]:
+def weights_of(program: Program) -> list[Array]:
     """Those that travel with the program, and seeded values for the rest."""
     signature, values = program.signature, program.load_weights()
     return [

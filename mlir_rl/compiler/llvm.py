@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 from typing import Any, NamedTuple
 
-from mlir_rl.runtime.isa import description
+from mlir_rl.runtime.isa import description, triple
 from mlir_rl.runtime.llvm import LLVMError, call, check, memory_buffer
 
 _AGGRESSIVE, _POSITION_INDEPENDENT, _SMALL_CODE_MODEL = 3, 2, 3
@@ -40,10 +40,10 @@ class _TargetMachines(threading.local):
 
     def get(self, cpu: str) -> int:
         if cpu not in self._made:
-            triple, target = call("GetDefaultTargetTriple"), c_void_p()
-            _check_status("GetTargetFromTriple", triple, byref(target))
+            target = c_void_p()
+            _check_status("GetTargetFromTriple", triple(cpu), byref(target))
             options = (_AGGRESSIVE, _POSITION_INDEPENDENT, _SMALL_CODE_MODEL)
-            self._made[cpu] = call("CreateTargetMachine", target, triple, *description(cpu), *options)
+            self._made[cpu] = call("CreateTargetMachine", target, triple(cpu), *description(cpu), *options)
         return self._made[cpu]
 
 
@@ -68,8 +68,8 @@ def compile_object(sources: Sequence[Source], cpu: str, exports: Collection[str]
 def _optimized(source: Source, context: int, machine: int) -> c_void_p:
     module = c_void_p()
     _check_status("ParseIRInContext", context, memory_buffer(source.text.encode()), byref(module))
-    with _disposed(call("GetTargetMachineTriple", machine), "DisposeMessage") as triple:
-        call("SetTarget", module, triple)
+    with _disposed(call("GetTargetMachineTriple", machine), "DisposeMessage") as name:
+        call("SetTarget", module, name)
     with _disposed(call("CreateTargetDataLayout", machine), "DisposeTargetData") as layout:
         call("SetModuleDataLayout", module, layout)
     _internalize(module, source.exports)

@@ -7,7 +7,7 @@ from functools import cache
 
 from mlir_rl.runtime.llvm import call
 
-NATIVE = "native"
+NATIVE, AARCH64 = "native", "aarch64"
 _V2 = ("cx16", "sahf", "popcnt", "sse3", "sse4.1", "sse4.2", "ssse3")
 _V3 = (*_V2, "avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe")
 _V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
@@ -23,10 +23,16 @@ _NEVER_GENERATED = re.compile(
 def description(isa: str) -> tuple[bytes, bytes]:
     """LLVM's name for the CPU, and the features that it has besides those which the name implies."""
     if isa != NATIVE:
-        return isa.encode(), b""
+        return b"generic" if isa == AARCH64 else isa.encode(), b""
     # Only AMD has SSE4a, and a rare shuffle is not worth tying a kernel to one maker.
     features = call("GetHostCPUFeatures", result=c_char_p).replace(b"+sse4a", b"-sse4a")
     return call("GetHostCPUName", result=c_char_p), features
+
+
+def triple(isa: str) -> bytes:
+    if isa == NATIVE:
+        return call("GetDefaultTargetTriple", result=c_char_p)
+    return f"{AARCH64 if isa == AARCH64 else 'x86_64'}-unknown-linux-gnu".encode()
 
 
 @cache

@@ -1,7 +1,6 @@
 """LLVM's C API, and its linker for this process."""
 
 import ctypes
-import platform
 import weakref
 from collections.abc import Mapping, Sequence
 from ctypes import byref, c_char_p, c_uint8, c_uint64, c_void_p
@@ -34,9 +33,9 @@ def _function(name: str, result: Any) -> Any:
 @cache
 def _library() -> ctypes.CDLL:
     library = libllvm.load()
-    target = "AArch64" if platform.machine() in ("aarch64", "arm64") else "X86"
-    for part in ("TargetInfo", "Target", "TargetMC", "AsmPrinter", "AsmParser"):
-        library[f"LLVMInitialize{target}{part}"]()
+    for target in ("X86", "AArch64"):
+        for part in ("TargetInfo", "Target", "TargetMC", "AsmPrinter", "AsmParser"):
+            library[f"LLVMInitialize{target}{part}"]()
     return library
 
 

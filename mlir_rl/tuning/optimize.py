@@ -23,6 +23,7 @@ from mlir_rl.measure.meter import BRIEF_SECONDS, Meter, measurer_for
 from mlir_rl.process import seldom_collecting, uninterrupted
 from mlir_rl.schedule.actions.winograd import Winograd, slack_of
 from mlir_rl.schedule.schedule import Plan, Schedule
+from mlir_rl.schedule.transformation import Menu
 from mlir_rl.search.driver import Budget
 from mlir_rl.search.methods import GUIDED, METHODS
 from mlir_rl.search.space import Guide
@@ -99,8 +100,7 @@ def optimize(
     """
     _check(program, budget, method, measurements)
     limit = Budget(budget, math.inf if measurements is None else measurements)
-    menu = replace(default_menu(threads), max_loops=MAX_LOOPS, max_operands=MAX_LOOPS)
-    menu = replace(menu, actions=tuple(each for each in menu.actions if winograd or each is not Winograd))
+    menu = menu_for(threads, winograd)
     program.load_weights()  # if they are missing, say so before the search
     limits, example = Limits.in_force(), program.load_example()
     limits.patience_seconds = min(limits.patience_seconds, _PATIENCE_SHARE * max(budget, 1))
@@ -147,6 +147,11 @@ def _compared(found: Measurement, plan: Plan, threads: int, meter: Meter) -> Mea
         return found
     with meter:
         return passed(meter.compare(plan, threads, BRIEF_SECONDS).result())
+
+
+def menu_for(threads: int, winograd: bool) -> Menu:
+    menu = replace(default_menu(threads), max_loops=MAX_LOOPS, max_operands=MAX_LOOPS)
+    return replace(menu, actions=tuple(each for each in menu.actions if winograd or each is not Winograd))
 
 
 def guide_for(method: str, policy: AnyPath | None) -> Guide | None:
