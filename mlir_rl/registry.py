@@ -10,7 +10,7 @@ from mlir_rl.files import packaged
 
 DEFAULT_ID = "MlirRL-v1"
 ENTRY_POINT = "entry_point"
-"""The one key that is no keyword argument. It names a subclass of the environment."""
+"""The one key that is no keyword argument. It names the class of an id that has other spaces."""
 
 
 @cache
@@ -24,6 +24,6 @@ def register() -> None:
         kwargs = dict(preset)
         entry_point = kwargs.pop(ENTRY_POINT, "mlir_rl.env.environment:MlirRLEnv")
         # For a v0 id, `gym.make_vec` has always given Gymnasium's own vector environment.
-        vector = None if id_.endswith("-v0") else "mlir_rl.env.vector:MlirRLVectorEnv"
+        vector = None if id_.endswith("-v0") or ENTRY_POINT in preset else "mlir_rl.env.vector:MlirRLVectorEnv"
         # Rewards are measured, so equal seeds give equal observations but not equal rewards.
         gymnasium.register(id_, entry_point, nondeterministic=True, vector_entry_point=vector, kwargs=kwargs)

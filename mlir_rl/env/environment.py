@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -27,8 +27,10 @@ from mlir_rl.measure.meter import MEASURES, Meter, measurer_for
 from mlir_rl.measure.promises import Promise, done
 from mlir_rl.schedule.cursor import Cursor
 from mlir_rl.schedule.draft import Draft
+from mlir_rl.schedule.equivalence import equivalent
 from mlir_rl.schedule.render import render
-from mlir_rl.schedule.schedule import Plan, scan
+from mlir_rl.schedule.schedule import Plan, Schedule, scan
+from mlir_rl.schedule.transformation import Transformation
 
 SIMULATED = "simulated"
 STEPS_PER_OP = 256
@@ -177,15 +179,22 @@ class MlirRLEnv(gymnasium.Env[Observation, int]):
 
         A tag before it moves on to that op. Text that is malformed or illegal here raises, and changes nothing.
         """
-        cursor = self._running()
+        self._running()
         steps = list(scan(text))
         if len(steps) != 1:
             raise ScheduleError(f"apply takes one transformation, and {text[:60]!r} has {len(steps)}")
-        ((tag, transformation),) = steps
-        if type(transformation) not in self.menu.actions:
-            raise ScheduleError(f"{transformation.name} is not among this environment's actions")
-        self._cursor = cursor.applied(tag, transformation)
-        return self.end_step(self._pending(cursor.plan, legal=True))
+        return self.end_step(self.begin_transformation(*steps[0]))
+
+    def actions_for(self, schedule: Schedule | str) -> list[int]:
+        """The actions that lead from a reset of the current program to that schedule. Raises where there are none."""
+        goal = Plan.of(self.plan.state.program, Schedule.parse(schedule) if isinstance(schedule, str) else schedule)
+        cursor = Cursor(self._starts[self._benchmark.name], self.menu)
+        actions = [self.table.number(cursor.choice, option) for option in cursor.retrace(goal)]
+        if cursor.plan.schedule != goal.schedule and not equivalent(
+            _finished(cursor.plan).state, _finished(goal).state
+        ):
+            raise ScheduleError(f"no actions give {goal.schedule}; the nearest is {cursor.plan.schedule}")
+        return actions
 
     def action_masks(self) -> NDArray[np.bool_]:
         """True for each legal action. With nothing left to decide, that is `stop` alone."""
@@ -221,14 +230,44 @@ class MlirRLEnv(gymnasium.Env[Observation, int]):
     @property
     def plan(self) -> Plan:
         """The episode's schedule so far."""
-        assert self._cursor is not None
-        return self._cursor.plan
+        return self.cursor.plan
+
+    @property
+    def cursor(self) -> Cursor:
+        if self._cursor is None:
+            raise gymnasium.error.ResetNeeded("the episode has not begun: call reset first")
+        return self._cursor
+
+    @property
+    def target(self) -> Target:
+        return Target(self._machine, self.menu.threads)
+
+    @property
+    def last_op(self) -> str:
+        """The tag of the op that an episode visits first."""
+        return next(reversed(self._starts[self._benchmark.name].state.nests), "operation_0")
 
     def begin_step(self, action: Any) -> Pending:
         """The half of `step` that never waits, so that a vector environment can measure many steps at once."""
         cursor = self._running()
         before = cursor.plan
         return self._pending(before, legal=self._choose(cursor, action) or cursor.done)
+
+    def begin_transformation(self, tag: str | None, transformation: Transformation) -> Pending:
+        cursor = self._running()
+        self._check_offered([transformation])
+        self._cursor = cursor.applied(tag, transformation)
+        return self._pending(cursor.plan, legal=True)
+
+    def begin_schedule(self, schedule: Schedule) -> Pending:
+        """It takes the place of the episode's, and so ends it."""
+        before = self._running().plan
+        self._check_offered(step for _, step in schedule.steps)
+        self._cursor = Cursor(_finished(Plan.of(before.state.program, schedule)), self.menu)
+        return self._pending(before, legal=True)
+
+    def begin_refused(self) -> Pending:
+        return self._pending(self._running().plan, legal=False)
 
     def end_step(self, step: Pending) -> StepResult:
         cursor = self._running()
@@ -252,6 +291,11 @@ class MlirRLEnv(gymnasium.Env[Observation, int]):
             raise gymnasium.error.ResetNeeded("the episode has ended or not begun: call reset first")
         return self._cursor
 
+    def _check_offered(self, transformations: Iterable[Transformation]) -> None:
+        for each in transformations:
+            if type(each) not in self.menu.actions:
+                raise ScheduleError(f"{each.name} is not among this environment's actions")
+
     def _choose(self, cursor: Cursor, action: Any) -> bool:
         """Whether the action was legal."""
         if (option := self.table.option(cursor.choice, int(action))) is not None:
@@ -265,7 +309,7 @@ class MlirRLEnv(gymnasium.Env[Observation, int]):
         if not last and (self.reward_kind == "terminal" or cursor.plan.schedule == before.schedule):
             return Pending(legal, last, None)
         if self.simulator:
-            return Pending(legal, last, done(self.simulator.measure(cursor.plan, Target(self._machine, threads))))
+            return Pending(legal, last, done(self.simulator.measure(cursor.plan, self.target)))
         best_ns = self._best_times.get(self._benchmark.name)
         return Pending(
             legal, last, self.meter.submit(cursor.plan, threads, cutoff_ns=best_ns and _LOSER_OVER_BEST * best_ns)
@@ -275,6 +319,10 @@ class MlirRLEnv(gymnasium.Env[Observation, int]):
         if self.menu.feature_version > 1:
             info["action_mask"] = self.action_masks().view(np.int8)  # the type that `Discrete.sample` insists on
         return info
+
+
+def _finished(plan: Plan) -> Plan:
+    return Plan(plan.state.visiting(()), plan.schedule)
 
 
 def _path_of(benchmark: Benchmark) -> str:

@@ -1,0 +1,1 @@
+"""`MlirRL-Text-v1`, for language models."""
