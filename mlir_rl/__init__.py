@@ -7,10 +7,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from mlir_rl import process
-from mlir_rl.errors import MlirRLError
+from mlir_rl.errors import BudgetSpentError, MlirRLError
 
 if TYPE_CHECKING:
+    from mlir_rl.agent.pretrained import load_policy
     from mlir_rl.compiler.kernel import compile
+    from mlir_rl.env.graph import GraphObservation
+    from mlir_rl.env.text.environment import TextEnv
+    from mlir_rl.evaluation.evaluate import evaluate
     from mlir_rl.importers.einsum import from_einsum
     from mlir_rl.importers.pytorch.exporting import from_torch
     from mlir_rl.importers.stablehlo.programs import from_stablehlo
@@ -22,27 +26,36 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Action",
+    "BudgetSpentError",
+    "GraphObservation",
     "MlirRLError",
     "Program",
     "Schedule",
+    "TextEnv",
     "compile",
+    "evaluate",
     "from_einsum",
     "from_stablehlo",
     "from_torch",
     "load",
+    "load_policy",
     "optimize",
 ]
 
 # Loaded on first use, since MLIR takes half a second to import.
 _MODULES = {
     "Action": "schedule.custom",
+    "GraphObservation": "env.graph",
     "Program": "ir.program",
     "Schedule": "schedule.schedule",
+    "TextEnv": "env.text.environment",
     "compile": "compiler.kernel",
+    "evaluate": "evaluation.evaluate",
     "from_einsum": "importers.einsum",
     "from_stablehlo": "importers.stablehlo.programs",
     "from_torch": "importers.pytorch.exporting",
     "load": "runtime.kernel",
+    "load_policy": "agent.pretrained",
     "optimize": "tuning.optimize",
 }
 

@@ -15,6 +15,7 @@ from typing import Any
 import psutil
 
 _LOG_TAIL_BYTES = 2000
+_STANDARD_ERROR = 2
 
 
 class ChildDiedError(Exception):
@@ -35,15 +36,16 @@ def module_command(module: str) -> tuple[str, ...]:
 class Child:
     """Started with `subprocess`: vector environments run in daemons, which may not use `multiprocessing`."""
 
-    def __init__(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
+    def __init__(self, command: Sequence[str], environment: Mapping[str, str], shows_output: bool = False) -> None:
+        """What it prints is kept to explain its death, or with `shows_output` goes to our standard error."""
         self._connection, theirs = Pipe()
         self._log = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
         with theirs:
             self._process = subprocess.Popen(
                 [*command, str(theirs.fileno()), str(os.getpid())],
                 stdin=subprocess.DEVNULL,
-                stdout=self._log,
-                stderr=self._log,
+                stdout=_STANDARD_ERROR if shows_output else self._log,
+                stderr=subprocess.STDOUT,
                 pass_fds=[theirs.fileno()],
                 env={**environment, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
                 process_group=0,  # Ctrl-C is for the parent to handle
@@ -53,6 +55,10 @@ class Child:
     def send(self, request: object) -> None:
         with suppress(OSError):  # `receive` reports a child that is dead already
             self._connection.send(request)
+
+    def poll(self, seconds: float) -> bool:
+        """Whether it answers or dies within that time."""
+        return self._connection.poll(seconds)
 
     def receive(self) -> Any:
         try:

@@ -33,6 +33,10 @@ class MismatchError(MlirRLError):
     """A kernel does not give what the framework that its program came from gave."""
 
 
+class BudgetSpentError(RuntimeError):
+    """An agent under evaluation has no measurements left. It is no `MlirRLError`, which agents catch to try again."""
+
+
 def refuse_newer(path: object, version: int, newest: int, kind: type[MlirRLError] = MlirRLError) -> None:
     """For a stored file that a later release wrote."""
     if version > newest:

@@ -24,6 +24,8 @@ SUITES: dict[str, Callable[[], Splits]] = {
     "models": cache(model_suite),
     "primitives": cache(primitive_suite),
     "mixed": cache(mixed_suite),
+    # Few enough that a row with 256 measurements takes minutes, and still with every family.
+    "leaderboard": lambda: {**SUITES["operators"](), "eval": SUITES["operators"]()["eval"][::3]},
 }
 
 

@@ -1,36 +1,31 @@
-"""Time a policy, a search method or a file of schedules afresh, beside random search, greedy search and PyTorch."""
+"""Time the schedules of an agent, a policy, a search or a file afresh, beside random and greedy search and PyTorch."""
 
 from __future__ import annotations
 
 import argparse
-import fnmatch
 import os
 import sys
 from contextlib import redirect_stdout
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from mlir_rl.benchmarks.benchmark import Benchmark
-from mlir_rl.benchmarks.sources import SUITES, select
+from mlir_rl.benchmarks.sources import SUITES
 from mlir_rl.benchmarks.splits import SPLITS
 from mlir_rl.cli.output import FAILED, add_measure_arguments, count, print_details, print_table
 from mlir_rl.errors import MlirRLError
 from mlir_rl.evaluation.standing import CAP
-from mlir_rl.ir.program import Program
 from mlir_rl.measure.meter import measurer_for
 from mlir_rl.process import uninterrupted
 from mlir_rl.units import between, duration, times
 
 if TYPE_CHECKING:
     from mlir_rl.evaluation.record import Evaluation, Mean
-    from mlir_rl.evaluation.subjects import Subject
 
 _SELECTING = ("suite", "files", "benchmarks_folder_path", "json_file")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    kinds = "a checkpoint or its run's folder, a search method, or a .json file of schedules"
+    kinds = "mine.py:play, a checkpoint or its run's folder, a search method, or a .json file of schedules"
     parser.add_argument("subject", nargs="?", default="shipped", help=f"{kinds}; default: the shipped policy")
     parser.add_argument("--suite", type=str.lower, choices=SUITES, help="default: the checkpoint's, else operators")
     parser.add_argument("--split", type=str.lower, choices=SPLITS, default="eval")
@@ -38,10 +33,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--benchmarks-folder-path", metavar="DIR", help="a benchmark folder instead")
     parser.add_argument("--json-file", metavar="FILE", help="the JSON that lists that folder's benchmarks")
     parser.add_argument("--only", default="*", metavar="PATTERN", help="of the benchmarks' names, such as 'matmul*'")
-    parser.add_argument("--measurements", type=count, metavar="N", help="a program; default: 1, and 32 for a search")
+    parser.add_argument(
+        "--measurements", type=count, metavar="N", help="a program; default: 1, and 32 for an agent or a search"
+    )
     parser.add_argument("--policy", metavar="PATH", help="for the method guided; default: the shipped policy")
     parser.add_argument("--threads", type=count, help="default: those of the checkpoint or the file, else 1")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--name", help="for `report`, which takes evaluations of one name as seeds of one agent")
+    waiting = "that an agent may take for each measurement; default: 120"
+    parser.add_argument("--timeout", type=float, default=120, metavar="SECONDS", help=waiting)
     parser.add_argument("--without", nargs="+", type=str.lower, choices=("baselines", "pytorch"), default=[])
     parser.add_argument("--out", type=Path, metavar="FILE", help="where to write the JSON")
     add_measure_arguments(parser)
@@ -50,23 +50,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(options: argparse.Namespace) -> None:
     # These import torch, which the other commands should not wait for.
     with uninterrupted():
-        from mlir_rl.evaluation.evaluate import Protocol, evaluate
-        from mlir_rl.evaluation.subjects import find_subject
+        from mlir_rl.evaluation.evaluate import Protocol, evaluate_subject
+        from mlir_rl.evaluation.subjects import benchmarks_for, find_subject
 
-    subject = find_subject(options.subject, options.policy)
+    subject = find_subject(options.subject, options.policy, options.timeout)
     if subject.names and options.measurements:
         raise MlirRLError(f"{options.subject}: it has one schedule a program, so --measurements does not apply")
     if (out := options.out) and (out.is_dir() or not os.access(out.parent, os.W_OK)):
         raise MlirRLError(f"{out}: it is a folder, or its folder is missing or read-only")
     if out and out.exists() and Path(options.subject).exists() and out.samefile(options.subject):
         raise MlirRLError(f"{out}: it is what is being evaluated; choose another file for --out")
-    benchmarks = [each for each in _benchmarks(subject, options) if fnmatch.fnmatchcase(each.name, options.only)]
-    if not benchmarks:
-        raise MlirRLError(f"--only {options.only} matches no benchmark's name")
+    benchmarks = benchmarks_for(
+        subject, {key: getattr(options, key) for key in _SELECTING}, options.split, options.only
+    )
     wanted = {name: name not in options.without for name in ("baselines", "pytorch")}
-    protocol = Protocol(options.threads, options.measurements, options.seed, **wanted)
+    protocol = Protocol(options.threads, options.measurements, options.seed, name=options.name, **wanted)
     with redirect_stdout(sys.stderr):  # where Ray's news of lost nodes would spoil the JSON
-        evaluation = evaluate(subject, benchmarks, protocol, measurer_for(options.measure, options.address))
+        evaluation = evaluate_subject(subject, benchmarks, protocol, measurer_for(options.measure, options.address))
     if options.json:
         print(evaluation.model_dump_json(indent=2))
     else:
@@ -76,23 +76,6 @@ def execute(options: argparse.Namespace) -> None:
     failed = [row.status != "ok" for row in evaluation.benchmarks]
     if any(failed) if subject.names else all(failed):
         sys.exit(FAILED)
-
-
-def _benchmarks(subject: Subject, options: argparse.Namespace) -> list[Benchmark]:
-    chosen = {key: value for key in _SELECTING if (value := getattr(options, key))}
-    if subject.names is None:
-        return select(split=options.split, **(chosen or subject.selection))
-    known = {
-        name: Benchmark(name, partial(Program.from_text, code, name=f"{options.subject}: {name}"))
-        for name, code in subject.programs.items()
-    }
-    if chosen or not known:
-        known = {each.name: each for split in SPLITS for each in select(split=split, **chosen)}
-    for name in subject.names:
-        if name not in known:
-            where = "name its programs with --suite, --files or --benchmarks-folder-path"
-            raise MlirRLError(f"{options.subject}: there is no benchmark {name!r}; {where}")
-    return [known[name] for name in subject.names]
 
 
 def _print(evaluation: Evaluation) -> None:

@@ -1,9 +1,11 @@
 """Geometric means by family, with bootstrap confidence intervals."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from mlir_rl.evaluation.record import ALL, Mean, Row
 from mlir_rl.evaluation.standing import CAP, standing
@@ -12,16 +14,26 @@ _RESAMPLES = 2000
 
 
 def mean_of(ratios: Sequence[float | None]) -> Mean:
-    """None is a failure. The interval comes from resampling programs, so one program alone has none."""
-    logs = np.log([ratio for ratio in ratios if ratio])
-    low = high = None
-    if len(logs) > 1:
+    """None is a failure."""
+    return mean_across(np.array([[ratio or np.nan for ratio in ratios]]))
+
+
+def mean_across(ratios: NDArray[np.float64]) -> Mean:
+    """It has a row for each seed and a column for each program, and NaN is a failure.
+
+    The interval comes from resampling both, each program with all its seeds. One ratio alone has none.
+    """
+    passed = ~np.isnan(ratios)
+    counts = {"count": ratios.size, "failures": int((~passed).sum())}
+    if not passed.any():
+        return Mean(geomean=None, low=None, high=None, **counts)
+    logs, low, high = np.log(np.where(passed, ratios, 1)), None, None
+    if passed.sum() > 1:
         random = np.random.default_rng(0)
-        means = [random.choice(logs, len(logs)).mean() for _ in range(_RESAMPLES)]
-        low, high = np.exp(np.percentile(means, [2.5, 97.5])).tolist()
-    geomean = float(np.exp(logs.mean())) if len(logs) else None
-    worst, failures = min(filter(None, ratios), default=None), len(ratios) - len(logs)
-    return Mean(geomean=geomean, low=low, high=high, count=len(ratios), failures=failures, worst=worst)
+        seeds, programs = (random.multinomial(size, np.full(size, 1 / size), _RESAMPLES) for size in ratios.shape)
+        sums, weights = (((seeds @ each) * programs).sum(1) for each in (logs, passed))
+        low, high = np.exp(np.percentile(sums[weights > 0] / weights[weights > 0], [2.5, 97.5])).tolist()
+    return Mean(geomean=math.exp(logs[passed].mean()), low=low, high=high, worst=ratios[passed].min(), **counts)
 
 
 def speedup_means(rows: Sequence[Row]) -> dict[str, dict[str, Mean]]:

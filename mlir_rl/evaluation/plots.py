@@ -7,10 +7,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogFormatter
 
+from mlir_rl.evaluation.comparison import Standing
+from mlir_rl.evaluation.overrides import differences
 from mlir_rl.evaluation.record import SUBJECT, Evaluation
 from mlir_rl.files import replacing
 
@@ -46,20 +49,37 @@ def learning_curves(settings: Mapping[str, Sequence[Curve]]) -> Figure:
         points = [steps[each].mean() for each in bins], [np.exp(logs[each].mean()) for each in bins]
         means += axes.plot(*points, color=color, marker=".", linewidth=2)
     axes.axhline(1, color="grey", linewidth=0.8)
-    labels = [textwrap.fill(f" {label}", _LABEL_COLUMNS) for label in _differences(list(settings))]
-    figure.set_figheight(figure.get_figheight() + _LINE_INCHES * sum(label.count("\n") + 1 for label in labels))
-    for text in figure.legend(means, labels, loc="outside lower left", fontsize="small").get_texts():
-        text.set_parse_math(False)
+    _add_legend(figure, means, differences(list(settings))[1])
     return figure
 
 
-def _differences(settings: Sequence[str]) -> list[str]:
-    """Each without the words that all have."""
-    words = [setting.split() for setting in settings]
-    return [
-        " ".join(word for word in own if not all(word in each for each in words)) or setting
-        for setting, own in zip(settings, words, strict=True)
-    ]
+def against_measurements(standings: Sequence[Standing]) -> Figure:
+    """A dot for each budget's result, timed afresh, and a line for the progress within the largest budget."""
+    figure, axes = _axes("measurements spent on each program", "speedup over the root")
+    handles = {}
+    for number, agent in enumerate(dict.fromkeys(each.agent for each in standings)):
+        own, color = [each for each in standings if each.agent == agent], f"C{number % 10}"
+        if points := [(spent, mean) for spent, mean in own[-1].progress if mean.geomean]:
+            rows = (
+                (spent, mean.geomean, mean.low or mean.geomean, mean.high or mean.geomean) for spent, mean in points
+            )
+            spent, middle, low, high = zip(*rows, strict=True)
+            axes.plot(spent, middle, color=color, linewidth=1.5)
+            axes.fill_between(spent, low, high, color=color, alpha=0.1, linewidth=0)
+        finals = [(each.measurements, each.speedup.geomean) for each in own if each.speedup.geomean]
+        (handles[agent],) = axes.plot([x for x, _ in finals], [y for _, y in finals], "o", color=color, mec="white")
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter("{x:g}")
+    _add_legend(figure, list(handles.values()), list(handles))
+    return figure
+
+
+def _add_legend(figure: Figure, handles: Sequence[Artist], names: Sequence[str]) -> None:
+    """Below the axes, which keep their height."""
+    labels = [textwrap.fill(f" {name}", _LABEL_COLUMNS) for name in names]
+    figure.set_figheight(figure.get_figheight() + _LINE_INCHES * sum(label.count("\n") + 1 for label in labels))
+    for text in figure.legend(handles, labels, loc="outside lower left", fontsize="small").get_texts():
+        text.set_parse_math(False)
 
 
 def speedup_bars(evaluation: Evaluation) -> Figure:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import BaseModel, Field, PositiveInt, TypeAdapter, ValidationError
 
 from mlir_rl.errors import MlirRLError, refuse_newer
-from mlir_rl.files import read_json, write_text
+from mlir_rl.files import AnyPath, read_json, write_text
 from mlir_rl.measure.job import Status
 
 FORMAT_VERSION = 1
@@ -29,6 +29,8 @@ class Outcome(BaseModel):
     speedup_spread: _Spread | None = None
     measurements: int
     """How many schedules were measured to choose this one."""
+    progress: list[tuple[PositiveInt, _Positive]] = []
+    """Each speedup that was the best so far, as the search measured it, with the measurements spent by then."""
 
 
 class Calls(BaseModel):
@@ -72,6 +74,10 @@ class Mean(BaseModel):
 class Evaluation(BaseModel):
     format: Literal[1]
     subject: str
+    agent: str | None = None
+    """Evaluations that share it are seeds of one agent."""
+    measurements: PositiveInt | None = None
+    """The budget for each program."""
     checkpoint_sha256: str | None
     machine: str
     versions: dict[str, str]
@@ -84,8 +90,13 @@ class Evaluation(BaseModel):
     pytorch_over_ours: dict[str, Mean]
     benchmarks: list[Row] = Field(min_length=1)
 
-    def write(self, path: Path) -> None:
-        write_text(path, self.model_dump_json(indent=2) + "\n")
+    @property
+    def budget(self) -> int:
+        """A file of the first release does not state it."""
+        return self.measurements or max(1, *(row.measurements for row in self.benchmarks))
+
+    def write(self, path: AnyPath) -> None:
+        write_text(Path(path), self.model_dump_json(indent=2) + "\n")
 
 
 def read_evaluation(path: Path) -> Evaluation:

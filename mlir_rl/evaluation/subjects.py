@@ -1,51 +1,39 @@
-"""What can be evaluated: a policy, a search method, or schedules from a file. Each proposes one plan a program."""
+"""What can be evaluated: a policy, a search method, someone's agent, or a file of schedules."""
 
 import hashlib
+import os
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from pydantic import BaseModel, PositiveInt
 
 from mlir_rl.agent import checkpoint
 from mlir_rl.agent.agent import Agent
 from mlir_rl.benchmarks.benchmark import Benchmark
+from mlir_rl.benchmarks.sources import select
+from mlir_rl.benchmarks.splits import SPLITS
 from mlir_rl.env.actions import default_menu, menu_of
 from mlir_rl.errors import MlirRLError, ScheduleError
+from mlir_rl.evaluation import overrides
+from mlir_rl.evaluation.own_agent import TIMEOUT_SECONDS, OwnAgent
 from mlir_rl.evaluation.record import validated
+from mlir_rl.evaluation.trial import Proposal, Trial, best_of
 from mlir_rl.files import AnyPath, read_json
-from mlir_rl.machine import Machine
-from mlir_rl.measure.meter import Meter
+from mlir_rl.ir.program import Program
 from mlir_rl.schedule.schedule import Plan, Schedule
 from mlir_rl.schedule.transformation import Menu
-from mlir_rl.search.driver import Budget, Search
+from mlir_rl.search.driver import Search
 from mlir_rl.search.methods import METHODS
-from mlir_rl.search.space import Guide, Space
 from mlir_rl.tuning.optimize import guide_for
 
 SEARCH_MEASUREMENTS = 32
-
-
-class Trial(NamedTuple):
-    benchmark: Benchmark
-    meter: Meter
-    menu: Menu
-    measurements: int
-    seed: int
-
-    @property
-    def machine(self) -> Machine:
-        return self.meter.machine_for(self.benchmark.program)
-
-    def search(self, guide: Guide | None) -> Search:
-        space = Space(self.benchmark.program, self.menu, self.seed, self.machine, guide)
-        return Search(space, self.meter, Budget(measurements=self.measurements), lambda: None)
-
-
-class Proposal(NamedTuple):
-    plan: Plan
-    measurements: int
+_FUNCTION = re.compile(r".+:[\w.]+")
+_SCHEDULES_OF = "schedules of "
 
 
 @dataclass(frozen=True)
@@ -63,16 +51,51 @@ class Subject:
     programs: Mapping[str, str] = field(default_factory=dict)
     """Their text, where the file holds it."""
     checkpoint_sha256: str | None = None
+    agent: str | None = None
+    """What its seeds have in common, if that is not its name."""
+    close: Callable[[], None] = lambda: None
 
 
-def find_subject(name: str, policy: AnyPath | None = None) -> Subject:
-    if name.lower() in METHODS:
+def find_subject(
+    given: AnyPath | Callable[..., object], policy: AnyPath | None = None, timeout: float = TIMEOUT_SECONDS
+) -> Subject:
+    name = getattr(given, "__name__", type(given).__name__) if callable(given) else os.fspath(given)
+    if not callable(given) and name.lower() in METHODS:
         return of_method(name.lower(), policy)
     if policy is not None:
         raise MlirRLError(f"--policy is for the method guided; to evaluate {policy} alone, give it in place of {name}")
+    if callable(given) or (_FUNCTION.fullmatch(name) and not Path(name).exists()):
+        agent = OwnAgent(given if callable(given) else name, name, timeout)
+        return Subject(name, agent.propose, measurements=SEARCH_MEASUREMENTS, close=agent.close)
+    if name.lower().endswith(".py"):
+        raise MlirRLError(f"{name}: name the function that plays too, as in {name}:play")
     if name != checkpoint.SHIPPED and not Path(name).exists():
         raise MlirRLError(f"{name}: there is no such file, and the methods are {', '.join(METHODS)}")
     return _of_schedules(Path(name)) if name.lower().endswith(".json") else of_checkpoint(name)
+
+
+def benchmarks_for(subject: Subject, selection: Mapping[str, Any], split: str, only: str) -> list[Benchmark]:
+    """`selection` has those of the environment's arguments that choose programs."""
+    chosen = {key: value for key, value in selection.items() if value}
+    found = select(split=split, **(chosen or subject.selection)) if subject.names is None else _named(subject, chosen)
+    if not (matching := [each for each in found if fnmatchcase(each.name, only)]):
+        raise MlirRLError(f"--only {only} matches no benchmark's name")
+    return matching
+
+
+def _named(subject: Subject, chosen: Mapping[str, Any]) -> list[Benchmark]:
+    file = subject.name.removeprefix(_SCHEDULES_OF)
+    known = {
+        name: Benchmark(name, partial(Program.from_text, code, name=f"{file}: {name}"))
+        for name, code in subject.programs.items()
+    }
+    if chosen or not known:
+        known = {each.name: each for split in SPLITS for each in select(split=split, **chosen)}
+    for name in subject.names or ():
+        if name not in known:
+            where = "name its programs with --suite, --files or --benchmarks-folder-path"
+            raise MlirRLError(f"{file}: there is no benchmark {name!r}; {where}")
+    return [known[name] for name in subject.names or ()]
 
 
 def of_method(method: str, policy: AnyPath | None = None) -> Subject:
@@ -110,7 +133,8 @@ def of_checkpoint(name: AnyPath) -> Subject:
         search.measure([first, *placed.samples(root, threads, trial.measurements - 1, trial.seed)])
         return _best(search)
 
-    return Subject(f"policy {name}", propose, menu, selection=selection, checkpoint_sha256=digest(path))
+    setting = overrides.setting_and_seed(path.parent)[0] if (path.parent / overrides.FILE).exists() else None
+    return Subject(f"policy {name}", propose, menu, selection=selection, checkpoint_sha256=digest(path), agent=setting)
 
 
 def digest(path: Path) -> str:
@@ -149,10 +173,10 @@ def _of_schedules(path: Path) -> Subject:
             raise MlirRLError(f"{path}: the schedule of {name!r}: {error}") from None
 
     programs = {each.name: each.program for each in listing.benchmarks if each.program}
-    subject = Subject(f"schedules of {path}", propose, default_menu(listing.threads))
+    subject = Subject(f"{_SCHEDULES_OF}{path}", propose, default_menu(listing.threads))
     return replace(subject, names=tuple(schedules), programs=programs)
 
 
 def _best(search: Search) -> Proposal:
-    tried = [each for each in search.tried.values() if each is not search.root] or [search.root]
-    return Proposal(min(tried, key=lambda each: each.time_ns).plan, search.count)
+    tried = [each for each in search.tried.values() if each is not search.root]
+    return best_of(tried) if tried else Proposal(search.root.plan, 0)

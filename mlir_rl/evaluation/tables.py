@@ -4,30 +4,41 @@ import csv
 import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from mlir_rl.evaluation.record import Evaluation
+from mlir_rl.evaluation.comparison import Standing
+from mlir_rl.evaluation.record import Mean
+from mlir_rl.evaluation.runs import Run
 from mlir_rl.files import replacing
 
 TableRow = dict[str, Any]
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
-class TrainingRun(NamedTuple):
-    name: str
-    setting: str
-    """Runs with the same one are seeds of one experiment."""
-    curve: Sequence[tuple[int, float]]
-    evaluation: Evaluation
+def agent_rows(standings: Sequence[Standing]) -> Iterator[TableRow]:
+    for each in standings:
+        first, seeds = each.runs[0].evaluation, " ".join(str(run.seed) for run in each.runs)
+        facts = {"seeds": seeds, "machine": first.machine, "threads": first.threads, "programs": len(first.benchmarks)}
+        yield {"agent": each.agent, "measurements": each.measurements, **facts, **_figures(each.speedup)}
 
 
-def curve_rows(runs: Sequence[TrainingRun]) -> Iterator[TableRow]:
+def progress_rows(standings: Sequence[Standing]) -> Iterator[TableRow]:
+    for each in standings:
+        for spent, mean in each.progress:
+            yield {"agent": each.agent, "measurements": each.measurements, "spent": spent, **_figures(mean)}
+
+
+def _figures(mean: Mean) -> TableRow:
+    return mean.model_dump(exclude={"cap", "count"})
+
+
+def curve_rows(runs: Sequence[Run]) -> Iterator[TableRow]:
     for run in runs:
         for tried, mean in run.curve:
             yield {"run": run.name, "setting": run.setting, "schedules_tried": tried, "speedup": math.exp(mean)}
 
 
-def family_rows(runs: Sequence[TrainingRun]) -> Iterator[TableRow]:
+def family_rows(runs: Sequence[Run]) -> Iterator[TableRow]:
     for run in runs:
         for family, means in run.evaluation.speedups.items():
             beside = run.evaluation.pytorch_over_ours.get(family)
@@ -36,7 +47,7 @@ def family_rows(runs: Sequence[TrainingRun]) -> Iterator[TableRow]:
                     yield {"run": run.name, "setting": run.setting, "family": family, "figure": figure, **dict(mean)}
 
 
-def benchmark_rows(runs: Sequence[TrainingRun]) -> Iterator[TableRow]:
+def benchmark_rows(runs: Sequence[Run]) -> Iterator[TableRow]:
     for run in runs:
         for row in run.evaluation.benchmarks:
             speedups, calls = row.speedups(), row.calls
@@ -53,6 +64,8 @@ def benchmark_rows(runs: Sequence[TrainingRun]) -> Iterator[TableRow]:
                 "schedule": row.schedule,
                 **dict(zip(("speedup_low", "speedup_high"), row.speedup_spread or (None, None), strict=True)),
                 "detail": row.detail,
+                "seed": run.seed,
+                "measurements": row.measurements,
             }
 
 

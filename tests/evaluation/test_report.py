@@ -37,7 +37,7 @@ def test_a_sweep_gives_one_page_that_needs_no_other_file_and_keeps_names_as_text
     page, first = (report / "report.html").read_text(), evaluation["benchmarks"][0]
     assert "<script" not in page
     assert all(link.startswith(("data:", "#")) for link in re.findall('(?:src|href)="([^"]*)', page))
-    assert page.count("<img") == 1 + 2 * 3
+    assert page.count("<img") == 2 + 2 * 3
     assert first["schedule"] in page
     assert "in registers" in page
     row = rows_of(report / "benchmarks.csv")[0]
@@ -48,6 +48,25 @@ def test_a_sweep_gives_one_page_that_needs_no_other_file_and_keeps_names_as_text
         row for row in rows_of(report / "families.csv") if (row["family"], row["figure"]) == ("all", "subject")
     )
     assert float(whole["low"]) == evaluation["speedups"]["all"]["subject"]["low"]
+
+
+def test_evaluations_of_one_name_are_seeds_and_their_spread_widens_the_interval(capsys, tmp_path):
+    stored = json.loads((FORMATS / "evaluation-v1.json").read_text())
+    for agent, speedups in {"steady": (4, 4, 4), "erratic": (2, 8, 32)}.items():
+        (tmp_path / agent).mkdir()
+        for seed, speedup in enumerate(speedups):
+            rows = [row | {"speedup": speedup, "progress": [[1, 1], [4, speedup]]} for row in stored["benchmarks"]]
+            own = {"agent": agent, "seed": seed, "measurements": 8, "benchmarks": rows}
+            (tmp_path / agent / f"{seed}.json").write_text(json.dumps(stored | own))
+    files = sorted((tmp_path / "erratic").iterdir())
+    command(capsys, "report", tmp_path / "steady", *files, files[0], "--out", tmp_path / "out")
+    erratic, steady = rows_of(tmp_path / "out/agents.csv")
+    assert (erratic["agent"], erratic["seeds"], erratic["measurements"]) == ("erratic", "0 1 2", "8")
+    assert [float(steady[key]) for key in ("low", "geomean", "high")] == pytest.approx([4, 4, 4])
+    assert float(erratic["low"]) < 4 < float(erratic["geomean"]) < 16 < float(erratic["high"])
+    progress = [float(row["geomean"]) for row in rows_of(tmp_path / "out/progress.csv") if row["agent"] == "erratic"]
+    assert progress == pytest.approx([1] * 3 + [8] * 5)
+    assert len({row["run"] for row in rows_of(tmp_path / "out/benchmarks.csv")}) == 6
 
 
 def test_a_run_is_evaluated_again_once_its_checkpoint_has_changed(capsys, matmul_file, tmp_path):
