@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Sequence
 
-from mlir_rl.cli import cache, evaluate, import_, inspect, optimize, record, report, run, split
+from mlir_rl.cli import cache, dataset, evaluate, import_, inspect, optimize, record, report, run, split
 from mlir_rl.cli.output import exit_on_bad_input
 
 _COMMANDS = {
@@ -15,6 +15,7 @@ _COMMANDS = {
     "split": split,
     "evaluate": evaluate,
     "report": report,
+    "dataset": dataset,
     "cache": cache,
 }
 

@@ -69,7 +69,7 @@ def export(cache: Cache, path: Path) -> None:
 def merge(cache: Cache, source: Path) -> int:
     """Add what another cache, or its folder, holds and this one lacks. Gives the number of new measurements."""
     added = dict.fromkeys(_COLUMNS, 0)
-    with _read_only(source / FILE_NAME if source.is_dir() else source) as other:
+    with read_only(source / FILE_NAME if source.is_dir() else source) as other:
         for table, columns in _COLUMNS.items():
             rows = other.execute(f"SELECT {', '.join(columns)} FROM {table}")
             insert = f"INSERT OR IGNORE INTO {table} VALUES ({', '.join('?' * len(columns))})"
@@ -97,7 +97,7 @@ def prune(cache: Cache, other_machines: bool, keep: int | None) -> int:
 
 
 @contextmanager
-def _read_only(path: Path) -> Iterator[sqlite3.Connection]:
+def read_only(path: Path) -> Iterator[sqlite3.Connection]:
     """A private copy, so that the source's users need not wait. Nothing is taken from a damaged one."""
     if not path.is_file():
         raise MlirRLError(f"{path}: there is no such file")

@@ -1,0 +1,1 @@
+"""Measured episodes as data for offline reinforcement learning."""
