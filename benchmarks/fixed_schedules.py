@@ -21,7 +21,7 @@ LOOP_PAIRS = {
     "pooling": [(3, 2), (3, 1)],
     "elementwise": [(3, 2)],
 }
-"""The loop across the lanes, and the one that is spelled out."""
+"""The loop across the lanes, and the one that is unrolled."""
 
 
 def grid(family: str) -> Iterator[str]:

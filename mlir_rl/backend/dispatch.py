@@ -5,7 +5,6 @@ import warnings
 import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from operator import itemgetter
@@ -78,12 +77,7 @@ class CompiledGraph:
         return tuple(key)
 
     def _in_pytorch(self, arguments: Sequence[Any]) -> Any:
-        with (
-            torch.set_grad_enabled(self._grad_enabled)
-            if torch.is_grad_enabled() != self._grad_enabled
-            else nullcontext()
-        ):
-            return self._graph(*arguments)
+        return self._graph(*arguments)
 
     def _freeze(self, places: Iterable[int]) -> None:
         self._frozen = frozen = list(places)
@@ -134,7 +128,8 @@ class CompiledGraph:
             self._freeze(place for place in self._frozen if place not in inputs)
         binding = self._binding(self._weights_in(arguments))
         if key not in binding.runs:
-            trial = Trial(captured, self._in_pytorch, self._name, self._options, arguments)
+            as_called = (torch.enable_grad if self._grad_enabled else torch.no_grad)()(self._in_pytorch)
+            trial = Trial(captured, as_called, self._name, self._options, arguments)
             with torch.no_grad():
                 run = trial.specialized(set(self._frozen), self._claim_seconds)
             binding.runs[key] = torch.no_grad()(run) if self._grad_enabled else run

@@ -145,6 +145,7 @@ class _Listed(BaseModel):
     name: str
     schedule: str
     program: str | None = None
+    measurements: int = 1
 
 
 class _Listing(BaseModel):
@@ -152,6 +153,8 @@ class _Listing(BaseModel):
 
     benchmarks: list[_Listed]
     threads: PositiveInt = 1
+    agent: str | None = None
+    measurements: PositiveInt = 1
 
 
 def _of_schedules(path: Path) -> Subject:
@@ -161,20 +164,24 @@ def _of_schedules(path: Path) -> Subject:
     else:
         texts = validated(dict[str, str], contents, path)
         listing = _Listing(benchmarks=[_Listed(name=name, schedule=text) for name, text in texts.items()])
-    schedules = {each.name: each.schedule for each in listing.benchmarks}
+    schedules = {each.name: each for each in listing.benchmarks}
     if not schedules or len(schedules) < len(listing.benchmarks):
         raise MlirRLError(f'{path}: expected an object such as {{"name": "schedule"}}, with each benchmark once')
 
     def propose(trial: Trial) -> Proposal:
         name = trial.benchmark.name
         try:
-            return Proposal(Plan.of(trial.benchmark.program, Schedule.parse(schedules[name])), 1)
+            return Proposal(
+                Plan.of(trial.benchmark.program, Schedule.parse(schedules[name].schedule)), schedules[name].measurements
+            )
         except ScheduleError as error:
             raise MlirRLError(f"{path}: the schedule of {name!r}: {error}") from None
 
     programs = {each.name: each.program for each in listing.benchmarks if each.program}
     subject = Subject(f"{_SCHEDULES_OF}{path}", propose, default_menu(listing.threads))
-    return replace(subject, names=tuple(schedules), programs=programs)
+    return replace(
+        subject, names=tuple(schedules), programs=programs, **listing.model_dump(include={"agent", "measurements"})
+    )
 
 
 def _best(search: Search) -> Proposal:

@@ -20,7 +20,11 @@ from mlir_rl.measure.session import ROOT
 from mlir_rl.offline.sources import Series
 from mlir_rl.registry import DEFAULT_ID, presets
 
-NO_ROOT, NO_ACTIONS, UNREADABLE = "their root was never timed", "no actions spell them", "their program cannot be read"
+NO_ROOT, NO_ACTIONS, UNREADABLE = (
+    "their root was never timed",
+    "no actions lead to them",
+    "their program cannot be read",
+)
 _NAME_DIGITS = 16
 
 

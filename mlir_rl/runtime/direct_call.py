@@ -1,4 +1,4 @@
-"""A call on arrays that need no conversion, spelled out for one signature.
+"""A call on arrays that need no conversion, generated for one signature.
 
 A small kernel runs for less time than Python takes to loop over its arguments, so this code has no loops.
 """

@@ -58,7 +58,7 @@ class Nest(NamedTuple):
     """What is left of each loop inside the bands."""
     order: tuple[int, ...]
     registers: tuple[int, ...]
-    """Iterations of each loop that are spelled out, as vector lanes or as copies of the body."""
+    """Iterations of each loop that are unrolled, as vector lanes or as copies of the body."""
     bands: tuple[Band, ...] = ()
     packings: tuple[Packing, ...] = ()
     prefetches: tuple[tuple[Access, int], ...] = ()

@@ -48,5 +48,5 @@ def _excess(nest: Nest, usage: _Usage) -> str | None:
     if vectors > MAX_VECTORS:
         return f"the register tile needs {vectors} vectors of 64 bytes; the limit is {MAX_VECTORS}"
     if copies > 2 and copies * nest.compute.hot_cost > MAX_BODY_OPS:
-        return f"the body would be spelled out to more than {MAX_BODY_OPS} ops"
+        return f"the body would be unrolled to more than {MAX_BODY_OPS} ops"
     return None

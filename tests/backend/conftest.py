@@ -8,6 +8,7 @@ def _inference():
     torch.manual_seed(0)
     with torch.no_grad():
         yield
+    torch.compiler.reset()
 
 
 @pytest.fixture

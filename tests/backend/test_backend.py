@@ -292,6 +292,19 @@ def test_several_threads_are_pytorchs_own(threads, monkeypatch):
     assert_close(compiled(model, threads=threads)(x := torch.randn(130, 200)), model(x))
 
 
+def test_a_block_without_gradients_is_compiled_while_they_are_on(logged):
+    model = mlp()
+
+    def step(x):
+        with torch.no_grad():
+            return model(x)
+
+    with torch.enable_grad():
+        fast, x = compiled(step), torch.randn(5, 24, requires_grad=True)
+        assert_close(fast(x), step(x))
+        assert torch.is_grad_enabled() and "addmm" not in ops_run_by_pytorch(fast, x) and not logged()
+
+
 def test_autocast_gives_pytorchs_type(logged):
     model, x = mlp(), torch.randn(5, 24)
     with torch.autocast("cpu", torch.bfloat16):

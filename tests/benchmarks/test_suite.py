@@ -9,7 +9,7 @@ from mlir_rl.benchmarks.sources import SPLITS, SUITES, select
 from tests.support import arguments_for, assert_close, random_plan
 
 FAMILIES = {"matmul", "batch_matmul", "conv", "depthwise_conv", "pooling", "elementwise"}
-FIXED = [suite for suite in SUITES if suite != "mixed"]
+FIXED = [suite for suite in SUITES if suite not in ("mixed", "leaderboard")]  # those two draw on the others
 
 
 def programs_of(suite):

@@ -24,7 +24,7 @@ MAX_COPIES = 16
 
 @dataclass(frozen=True)
 class Unroll(Transformation):
-    """Spell out iterations of a reduction loop. They then share what they load, as overlapping windows do."""
+    """Unroll iterations of a reduction loop. They then share what they load, as overlapping windows do."""
 
     name = "unroll"
     stage = Stage.REGISTERS
@@ -76,7 +76,7 @@ def _sizes(nest: Nest, menu: Menu, loop: int) -> Iterator[int]:
 
 def _loop_refusal(nest: Nest, loop: int) -> str | None:
     if not nest.is_reduction(loop):
-        return f"d{loop} is parallel: name it in vectorize, which spells out the register tile"
+        return f"d{loop} is parallel: name it in vectorize, which unrolls the register tile"
     if nest.compute.combiners is None and loop != max(filter(nest.is_reduction, nest.open_loops)):
         return "the reduction is not associative, so only its innermost loop can be unrolled"
     return f"d{loop} is already unrolled" if nest.registers[loop] > 1 else None

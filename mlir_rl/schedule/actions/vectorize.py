@@ -25,7 +25,7 @@ from mlir_rl.schedule.transformation import (
 class Vectorize(Transformation):
     """Compute a register tile at a time, and end the op.
 
-    The first loop named runs across vector lanes; the others, all parallel, are spelled out. Accumulators stay in
+    The first loop named runs across vector lanes; the others, all parallel, are unrolled. Accumulators stay in
     registers while the inner reduction loops run.
     """
 
