@@ -62,13 +62,19 @@ class CompiledGraph:
 
     def run(self, *arguments: Any) -> Any:
         weights, key = self._weights_in(arguments), self._key(arguments)
-        binding = self._bindings.get(tuple(map(id, weights)))
-        if binding is None or (run := binding.runs.get(key)) is None or binding.watch.changed(weights):
+        if (binding := self._find(weights)) is None or (run := binding.runs.get(key)) is None:
             with self._lock:
                 run = self._prepared(key, arguments)
         else:
             binding.calls += 1
         return run(arguments)
+
+    def _find(self, weights: Sequence[Tensor]) -> _Binding | None:
+        """The binding of these weights, if they are unchanged. Most graphs have one, which spares the lookup."""
+        known = (
+            list(self._bindings.values()) if len(self._bindings) < 2 else [self._bindings.get(tuple(map(id, weights)))]
+        )
+        return known[0] if known and known[0] and not known[0].watch.changed(weights) else None
 
     def _key(self, arguments: Sequence[Any]) -> Hashable:
         key: list[Any] = [arguments[place] for place in self._numbers]

@@ -8,7 +8,9 @@ from operator import attrgetter
 import numpy as np
 from torch import Tensor
 
-_SAMPLES, _LEAST_SAMPLES_EACH = 1024, 3
+_SAMPLES, _LEAST_SAMPLES_EACH = 256, 3
+"""Each is likely to be a cache miss, on every call."""
+_WORD = 4
 _version = attrgetter("_version")
 
 
@@ -24,12 +26,12 @@ class WeightWatch:
         self._all_counted = not any(each.is_inference() for each in weights)
         self._versions = self._versions_of(weights)
         count = max(_LEAST_SAMPLES_EACH, _SAMPLES // max(1, len(weights)))
-        places = [_sampled_bytes(each, count) for each in weights]
-        self._spans = list(pairwise(accumulate(map(len, places), initial=0)))
+        places = [_sampled_words(each, count) for each in weights]
+        self._spans = list(pairwise(accumulate((_WORD * len(each) for each in places), initial=0)))
         # One gather from an array that spans all the weights is far quicker than one for each.
         joined = np.concatenate([np.zeros(0, np.intp), *places])
         low, high = (int(joined.min()), int(joined.max())) if joined.size else (0, -1)
-        self._bytes = np.ctypeslib.as_array((ctypes.c_uint8 * (high + 1 - low)).from_address(low or 1))
+        self._words = np.ctypeslib.as_array((ctypes.c_uint32 * (high + 1 - low)).from_address(_WORD * low or 1))
         self._offsets = joined - low
         self._sample = self._read()
 
@@ -51,13 +53,15 @@ class WeightWatch:
         return [0 if each.is_inference() else each._version for each in weights]
 
     def _read(self) -> bytes:
-        return self._bytes.take(self._offsets).tobytes()
+        return self._words.take(self._offsets).tobytes()
 
 
-def _sampled_bytes(weight: Tensor, count: int) -> np.ndarray:
-    """The addresses of every byte of `count` evenly spaced elements."""
+def _sampled_words(weight: Tensor, count: int) -> np.ndarray:
+    """The addresses, counted in words, of `count` evenly spaced elements."""
     numbers = np.linspace(0, weight.numel() - 1, min(count, weight.numel()), dtype=np.intp)
     offsets = np.zeros_like(numbers)
     if weight.dim() and weight.numel():
         offsets = np.array(weight.stride()) @ np.array(np.unravel_index(numbers, weight.shape))
-    return (weight.data_ptr() + offsets[:, None] * weight.itemsize + np.arange(weight.itemsize)).ravel()
+    return (
+        (weight.data_ptr() + offsets[:, None] * weight.itemsize + np.arange(0, weight.itemsize, _WORD)) // _WORD
+    ).ravel()
