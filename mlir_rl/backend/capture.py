@@ -50,6 +50,8 @@ def capture(graph: GraphModule, arguments: Sequence[Any], name: str) -> Capture:
     for tensor in tensors:
         if type(tensor) not in (Tensor, torch.nn.Parameter) or not tensor.is_cpu or tensor.layout != torch.strided:
             raise ProgramError(f"{name}: an input is a {type(tensor).__name__} that is not a dense tensor on the CPU")
+    if _reads_an_input_at_an_absolute_offset(graph):
+        raise ProgramError(f"{name}: what `as_strided` reads depends on where an input starts in its storage")
     wrapper = _NewTensors(graph, arguments, places, name)
     with plain_inference():
         blanks = tuple(torch.empty_strided(each.shape, each.stride(), dtype=each.dtype) for each in tensors)
@@ -57,6 +59,17 @@ def capture(graph: GraphModule, arguments: Sequence[Any], name: str) -> Capture:
         with as_program_error(name):
             traced = trace(exported, name, all_effects=True, more_decompositions=_DECOMPOSITIONS)
     return Capture(traced, places, wrapper.new, wrapper.outputs)
+
+
+def _reads_an_input_at_an_absolute_offset(graph: GraphModule) -> bool:
+    values = (node.meta.get("example_value") for node in graph.graph.find_nodes(op="placeholder"))
+    inputs = {_storage(each) for each in values if torch.is_tensor(each)}
+    return any(
+        node.target in ("as_strided", torch.as_strided)
+        and (len(node.args) > 3 or "storage_offset" in node.kwargs)
+        and _storage(node.meta["example_value"]) in inputs
+        for node in graph.graph.nodes
+    )
 
 
 class _Function(torch.nn.Module):
@@ -76,6 +89,7 @@ class _NewTensors:
     def __init__(self, graph: GraphModule, arguments: Sequence[Any], places: list[int], name: str) -> None:
         self.graph, self._places, self._name = graph, places, name
         self._fixed = [None if torch.is_tensor(each) else each for each in arguments]
+        self._with_gradients = {place for place in places if arguments[place].requires_grad}
         self._autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
         self.new: list[tuple[int, list[int]]] = []
         self.outputs: list[Output] = []
@@ -92,7 +106,11 @@ class _NewTensors:
             if not torch.is_tensor(value):
                 outputs[number] = partial(_constant, self._checked(value))
             elif (place := inputs.get(_storage(value))) is not None:
-                outputs[number] = partial(_of_argument, place, self._view(value, given[place]))
+                view = self._view(value, given[place])
+                # The tensors here never require gradients, so only Dynamo's trace shows a `detach`.
+                traced = self.graph.graph.output_node().args[0][number].meta["example_value"]  # type: ignore[index, union-attr]
+                is_detached = place in self._with_gradients and not traced.requires_grad
+                outputs[number] = partial(_of_detached if is_detached else _of_argument, place, view)
             elif shared := [n for n, each in enumerate(owners) if _overlap(value, each)]:
                 if not _is_dense(owner := owners[shared[0]]) or not _covers(owner, value):
                     raise ProgramError(f"{self._name}: two of its outputs overlap in part")
@@ -131,6 +149,10 @@ def _constant(value: Any, *_: Any) -> Any:
 
 def _of_argument(place: int, view: Callable[[Tensor], Tensor], arguments: Sequence[Any], _: Any) -> Tensor:
     return view(arguments[place])
+
+
+def _of_detached(place: int, view: Callable[[Tensor], Tensor], arguments: Sequence[Any], _: Any) -> Tensor:
+    return view(arguments[place].detach())
 
 
 def _of_result(number: int, view: Callable[[Tensor], Tensor], _: Any, results: Sequence[Tensor]) -> Tensor:

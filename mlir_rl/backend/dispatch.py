@@ -54,7 +54,7 @@ class CompiledGraph:
         self._floats = [place for place, node in enumerate(nodes) if _is_python_float(node)]
         self._numbers = [place for place, each in enumerate(values) if isinstance(each, torch.SymInt | torch.SymBool)]
         self._dynamic = [place for place, each in enumerate(values) if torch.is_tensor(each) and not is_static(each)]
-        self._freeze(place for place, each in enumerate(examples) if _is_weight(each))
+        self._freeze(place for place, each in enumerate(examples) if _is_weight(each, nodes[place]))
         self._captures: dict[Hashable, Capture | None] = {}
         """None where PyTorch runs the graph."""
         self._early_changes, self._lock, self._is_full = Counter[int](), threading.RLock(), False
@@ -78,7 +78,7 @@ class CompiledGraph:
 
     def _key(self, arguments: Sequence[Any]) -> Hashable:
         key: list[Any] = [arguments[place] for place in self._numbers]
-        key += [arguments[place].item() for place in self._floats]
+        key += [arguments[place].item().hex() for place in self._floats]  # -0.0 equals 0.0, and NaN nothing
         key += [(arguments[place].shape, arguments[place].stride()) for place in self._dynamic]
         return tuple(key)
 
@@ -93,7 +93,8 @@ class CompiledGraph:
     def _prepared(self, key: Hashable, arguments: Sequence[Any]) -> Run:
         if key not in self._captures and len(self._captures) >= MOST_SHAPES:
             if not self._is_full:
-                logger.warning("%s: it has met %d shapes, so new ones fall back to PyTorch", self._name, MOST_SHAPES)
+                what = "shapes or values of its numbers" if self._floats else "shapes"
+                logger.warning("%s: it has met %d %s, so new ones fall back to PyTorch", self._name, MOST_SHAPES, what)
             self._is_full = True
             return self._in_pytorch
         try:
@@ -157,11 +158,14 @@ class CompiledGraph:
             self._early_changes.update(changed)
 
 
-def _is_weight(value: Any) -> bool:
+def _is_weight(value: Any, node: Node) -> bool:
     """Dynamo marks the buffers of modules as static."""
-    return isinstance(value, torch.nn.Parameter) or (
-        torch.is_tensor(value) and get_static_address_type(value) is not None
-    )
+    if isinstance(value, torch.nn.Parameter):
+        return True
+    if not torch.is_tensor(value) or get_static_address_type(value) is None:
+        return False
+    # A write to one row of an inference tensor would go unnoticed, but a batch norm's statistics change all at once.
+    return not value.is_inference() or all(user.target is torch.nn.functional.batch_norm for user in node.users)
 
 
 def _is_python_float(node: Node) -> bool:

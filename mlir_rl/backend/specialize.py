@@ -70,7 +70,8 @@ class Trial:
         if not parts.is_whole:  # or else its one kernel has been checked against the same values, and more finely
             self._check(results, expected)
         self._log()
-        return _with_effects(_pure(parts, self._kernels, constants, places), self.capture, frozen, self.in_pytorch)
+        pure = _pure(parts, self._kernels, constants, places)
+        return _with_effects(pure, self.capture, {n: _address(self.arguments[n]) for n in frozen}, self.in_pytorch)
 
     def _copies(self) -> list[Any]:
         overwritten = self.capture.overwritten
@@ -145,17 +146,22 @@ def _pure(
 
 
 def _with_effects(
-    pure: Callable[[Sequence[Any]], Sequence[Tensor]], capture: Capture, frozen: Collection[int], in_pytorch: Run
+    pure: Callable[[Sequence[Any]], Sequence[Tensor]], capture: Capture, frozen: dict[int, int], in_pytorch: Run
 ) -> Run:
+    """`frozen` gives the address of the storage of each weight, by its place."""
     overwritten, outputs, count = capture.overwritten, capture.outputs, len(capture.new)
     values = [node.meta["val"] for node in capture.traced.module.graph.find_nodes(op="placeholder")]
     inputs = zip(capture.places, values[len(capture.traced.constants) :], strict=True)
     spans = [
         (place, extent(each) * each.itemsize, place in overwritten) for place, each in inputs if place not in frozen
     ]
+    weights = set(frozen.values())
 
     def run(arguments: Sequence[Any]) -> Any:
-        if overwritten and _writes_shared_memory(arguments, spans):
+        if overwritten and (
+            any(_address(arguments[place]) in weights for place in overwritten)
+            or _writes_shared_memory(arguments, spans)
+        ):
             return in_pytorch(arguments)
         try:
             results = pure(arguments)
@@ -166,6 +172,10 @@ def _with_effects(
         return [output(arguments, results) for output in outputs]
 
     return run
+
+
+def _address(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
 
 
 def _writes_shared_memory(arguments: Sequence[Any], spans: Sequence[tuple[int, int, bool]]) -> bool:

@@ -241,6 +241,48 @@ def test_a_write_shows_in_another_input_on_the_same_memory():
     assert fast(x[:4], x[2:6]).tolist() == [4, 4, 0, 0]
 
 
+def test_a_write_shows_in_a_buffer_on_the_same_memory():
+    class Cache(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.both = nn.Buffer(torch.zeros(2, 4))
+            self.keys = nn.Buffer(self.both[0])
+
+        def forward(self, x):
+            self.keys.add_(x)
+            return self.both * 2
+
+    fast, eager = compiled(Cache()), Cache()
+    for x in torch.randn(6, 4):
+        assert_close(fast(x), eager(x))
+
+
+@torch.inference_mode()
+def test_a_write_to_one_row_of_an_inference_buffer_is_seen():
+    model = nn.Module()
+    model.keys = nn.Buffer(torch.zeros(512, 64))
+    fast = compiled(lambda x: x @ model.keys.T)
+    for row, x in enumerate(torch.randn(4, 1, 64)):
+        model.keys[row] = x
+        assert_close(fast(x), x @ model.keys.T)
+
+
+def test_a_detached_weight_needs_no_gradient():
+    model = nn.Linear(2, 2)
+    _, detached, itself = compiled(lambda x: (model(x), model.weight.detach(), model.bias))(torch.randn(2))
+    assert (detached.requires_grad, itself.requires_grad) == (False, True)
+
+
+def test_an_absolute_offset_counts_from_the_start_of_the_storage():
+    fast, whole = compiled(lambda x: x.as_strided((2,), (1,), 0) + 1), torch.arange(8.0)
+    assert [fast(part).tolist() for part in whole.split(4)] == [[1, 2], [1, 2]]
+
+
+def test_the_two_zeros_are_different_numbers():
+    fast = compiled(lambda x, scale: x / scale)
+    assert [fast(torch.ones(1), scale).item() for scale in (2.0, 0.0, -0.0)] == [0.5, torch.inf, -torch.inf]
+
+
 def test_outputs_have_pytorchs_strides_and_share_memory_as_its_do():
     conv = nn.Conv2d(4, 6, 3).to(memory_format=torch.channels_last)
 
