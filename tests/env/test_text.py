@@ -46,7 +46,11 @@ def test_moves_and_a_whole_schedule_earn_what_v1_pays_and_wrappers_see_each_step
         assert terminated and (info["status"], info["schedule"]) == ("ok", SCHEDULE)
         assert reward == math.log(info["speedup"]) and f"speedup of {info['speedup']:.2f}" in observation
         assert (info["episode"]["l"], info["episode"]["r"]) == (5, pytest.approx(reward + ILLEGAL_ACTION_REWARD))
-        for whole in (f"```text\n{SCHEDULE}\n```", "fuse(operation_0) tile(d1=32) vectorize(d1=16, d0=6)"):
+        for whole in (
+            f"```text\n{SCHEDULE}\n```",
+            f"<think>tile?</think>```Python\r\n{SCHEDULE} stop\r\n```",
+            "- **fuse(operation_0)**\n- tile(d1=32)\n- vectorize(d1=16, d0=6)",
+        ):
             env.reset()
             env.step("pack(0)")
             _, again, terminated, _, info = env.step(whole)
@@ -65,8 +69,9 @@ def test_moves_and_a_whole_schedule_earn_what_v1_pays_and_wrappers_see_each_step
         ("v1; operation_1: pack(1)", "not among this environment's actions"),
         ("v1; operation_9: tile(d0=4)", "no such op"),
         ("v2", "grammar v2"),
+        ("vectorize(d1=16) tile(d1=32)", "read as a whole schedule"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_bad_action_is_answered_and_changes_nothing(make, action, cause):
     env = make(actions=["tile", "vectorize"])
@@ -86,6 +91,10 @@ def test_every_listed_move_is_legal_and_every_observation_is_in_its_space(make):
             assert observation in env.observation_space
             observation, _, terminated, _, info = env.step(random.choice(info["legal_moves"]))
             assert not info["illegal_action"], observation
+
+
+def test_it_can_be_made_without_gymnasium(matmul_file):
+    assert TextEnv(files=[matmul_file], measure="simulated").reset()[1]["benchmark"] == "mine"
 
 
 def test_it_can_share_another_environments_programs(matmul_file):

@@ -13,12 +13,14 @@ from mlir_rl.env.environment import MlirRLEnv, Pending
 from mlir_rl.env.text.moves import legal_moves
 from mlir_rl.env.text.observation import describe
 from mlir_rl.errors import MlirRLError, ScheduleError
+from mlir_rl.registry import DEFAULT_ID
 from mlir_rl.schedule.schedule import Schedule, scan
 
 MOST_OBSERVED, MOST_READ = 1 << 16, 1 << 16
 """Characters."""
 _CHARACTERS = string.digits + string.ascii_letters + string.punctuation + " \n"
-_CODE_FENCE = re.compile(r"```[a-z]*\n|`")
+_MARKUP = re.compile(r"\A.*</think>|```[a-z]*\r?\n|[`*\"]|^[ \t]*- ", re.IGNORECASE | re.DOTALL | re.MULTILINE)
+"""What a chat model puts around its answer."""
 _VERSION = re.compile(r"\s*v[0-9]", re.IGNORECASE)
 
 
@@ -41,7 +43,7 @@ class TextEnv(gymnasium.Env[str, str]):
     metadata = MlirRLEnv.metadata
 
     def __init__(self, like: gymnasium.Env[Any, Any] | None = None, **arguments: Any) -> None:
-        inner = like.unwrapped if like else MlirRLEnv(**arguments)
+        inner = like.unwrapped if like else MlirRLEnv(**gymnasium.spec(DEFAULT_ID).kwargs | arguments)
         if not isinstance(inner, MlirRLEnv) or inner.menu.feature_version < 2:
             raise MlirRLError("the text environment needs the spaces of a v1 id")
         self._env = inner.fork() if like else inner
@@ -62,6 +64,11 @@ class TextEnv(gymnasium.Env[str, str]):
         observation, info = self._observed(info, refusal, terminated)
         return observation, reward, terminated, truncated, info
 
+    @property
+    def measurements_left(self) -> int:
+        """Of an environment that `evaluate` handed out."""
+        return self._env.measurements_left  # type: ignore[attr-defined]
+
     def fork(self) -> TextEnv:
         """An independent copy of the episode, which shares this environment's workers and cache."""
         fork = copy.copy(self)
@@ -77,11 +84,14 @@ class TextEnv(gymnasium.Env[str, str]):
     def _begin(self, action: object) -> Pending:
         if not isinstance(action, str) or len(action) > MOST_READ:
             raise ScheduleError(f"an action is a string of at most {MOST_READ:,} characters")
-        text = _CODE_FENCE.sub(" ", action).strip().removesuffix(".")
+        text = _MARKUP.sub(" ", action).strip().removesuffix(".")
         steps = list(scan(text))
         if _VERSION.match(text) or len(steps) > 1:
-            tagged = (f"{tag or self._env.last_op}: {step}" for tag, step in steps)
-            return self._env.begin_schedule(Schedule.parse(" ".join(tagged)))
+            tagged = (f"{tag or self._env.last_op}: {step}" for tag, step in steps if str(step) != "stop")
+            try:
+                return self._env.begin_schedule(Schedule.parse(" ".join(tagged)))
+            except ScheduleError as error:
+                raise ScheduleError(f"it is read as a whole schedule, from the outside in: {error}") from None
         if not steps:
             raise ScheduleError("it holds no transformation")
         return self._env.begin_transformation(*steps[0])
