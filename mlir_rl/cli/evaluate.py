@@ -58,7 +58,8 @@ def execute(options: argparse.Namespace) -> None:
         raise MlirRLError(f"{options.subject}: it has one schedule a program, so --measurements does not apply")
     if (out := options.out) and (out.is_dir() or not os.access(out.parent, os.W_OK)):
         raise MlirRLError(f"{out}: it is a folder, or its folder is missing or read-only")
-    if out and out.exists() and Path(options.subject).exists() and out.samefile(options.subject):
+    sources = [Path(each) for each in (options.subject, options.subject.rpartition(":")[0], *(options.files or ()))]
+    if out and out.exists() and any(each.is_file() and out.samefile(each) for each in sources):
         raise MlirRLError(f"{out}: it is what is being evaluated; choose another file for --out")
     benchmarks = benchmarks_for(
         subject, {key: getattr(options, key) for key in _SELECTING}, options.split, options.only

@@ -1,6 +1,6 @@
 """Agents beside each other: each one's runs together, with intervals across seeds as well as programs."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -27,12 +27,17 @@ class Standing(NamedTuple):
 
 
 def standings(runs: Sequence[Run]) -> list[Standing]:
-    """The least budget comes first, and within it the fastest agent."""
-    groups = defaultdict[tuple[str, int, object], list[Run]](list)
+    """The least budget comes first, and within it the fastest of the agents with the fewest failures."""
+    groups, seen = defaultdict[tuple[str, int, object], list[Run]](list), Counter[object]()
     for run, agent in zip(runs, differences([run.setting for run in runs])[1], strict=True):
-        groups[agent, run.evaluation.budget, conditions(run)].append(run)
+        # A seed that repeats is no new sample, and may be another agent's.
+        seen[key := (agent, run.evaluation.budget, conditions(run), run.seed)] += 1
+        groups[agent, run.evaluation.budget, (conditions(run), seen[key])].append(run)
     found = [_standing(agent, measurements, members) for (agent, measurements, _), members in groups.items()]
-    return sorted(found, key=lambda each: (each.measurements, -(each.speedup.geomean or 0)))
+    return sorted(
+        found,
+        key=lambda each: (each.measurements, each.speedup.failures / each.speedup.count, -(each.speedup.geomean or 0)),
+    )
 
 
 def conditions(run: Run) -> object:

@@ -24,7 +24,6 @@ from mlir_rl.machine import host
 from mlir_rl.measure.cache import toolchain
 from mlir_rl.measure.meter import MakeMeasurer, Meter
 from mlir_rl.measure.pool import LocalPool
-from mlir_rl.measure.session import ROOT
 from mlir_rl.tuning.peak import measure_peak
 
 BASELINES = ("random", "greedy")
@@ -69,9 +68,9 @@ def evaluate_subject(
     subject: Subject, benchmarks: Sequence[Benchmark], protocol: Protocol, make_measurer: MakeMeasurer = LocalPool
 ) -> Evaluation:
     menu = subject.menu.on(protocol.threads or subject.menu.threads)
-    measurements = protocol.measurements or subject.measurements
+    measurements, seed = protocol.measurements or subject.measurements, protocol.seed or subject.seed
     with Meter(make_measurer=make_measurer) as meter, closing(PyTorchPeer(menu.threads)) as peer, closing(subject):
-        trials = [Trial(benchmark, meter, menu, measurements, protocol.seed) for benchmark in benchmarks]
+        trials = [Trial(benchmark, meter, menu, measurements, seed) for benchmark in benchmarks]
         for trial in trials:  # a bad file or schedule should show now, not an hour in
             meter.check_fits(trial.benchmark.program)
             if subject.names:
@@ -97,7 +96,7 @@ def evaluate_subject(
         machine=machine.key,
         versions=versions | {"python": platform.python_version(), "toolchain": toolchain()},
         threads=menu.threads,
-        seed=protocol.seed,
+        seed=seed,
         peak_gflops=max(peak.gflops for peak in peaks),
         peak_gibps=max(peak.gibps for peak in peaks),
         speedups=speedup_means(rows),
@@ -127,6 +126,6 @@ def _timed(proposal: Proposal, trial: Trial) -> Outcome:
     search = {"measurements": proposal.measurements, "progress": list(proposal.progress)}
     if proposal.failure:
         status, detail = proposal.failure
-        return Outcome(status=status, detail=detail, schedule=ROOT, time_ns=None, speedup=None, **search)  # type: ignore[arg-type]
+        return Outcome(status=status, detail=detail, schedule="", time_ns=None, speedup=None, **search)  # type: ignore[arg-type]
     (outcome,) = score([proposal.plan], trial.meter, trial.menu.threads)
     return outcome.model_copy(update=search)

@@ -85,6 +85,9 @@ class OwnAgent:
 
     def _referee(self, child: Child, trial: Trial, tried: list[Tried]) -> None:
         while isinstance(message := self._received(child, self._timeout), player.Measure):
+            if len(tried) == trial.measurements:
+                self.close()
+                raise _FailureError("crash", "it went past its budget")
             plan = Plan.of(trial.benchmark.program, Schedule.parse(message.schedule))
             tried.append(
                 Tried(plan, trial.meter.submit(plan, trial.menu.threads, cutoff_ns=message.cutoff_ns).result())

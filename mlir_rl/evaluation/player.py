@@ -20,7 +20,7 @@ import numpy as np
 
 from mlir_rl.child import connect_to_parent
 from mlir_rl.env.environment import MlirRLEnv, Pending
-from mlir_rl.errors import BudgetSpentError
+from mlir_rl.errors import BudgetSpentError, MlirRLError
 from mlir_rl.ir.program import Program
 from mlir_rl.machine import Machine
 from mlir_rl.measure.promises import Promise, done
@@ -54,6 +54,7 @@ class Ended(NamedTuple):
 class _Account:
     game: Game
     left: int
+    pid: int
 
 
 _account: _Account
@@ -86,9 +87,9 @@ class BudgetedEnv(MlirRLEnv):
     def measurements_left(self) -> int:
         return _account.left
 
-    def reset(self, **arguments: Any) -> Any:
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         _check_budget()
-        return super().reset(**arguments)
+        return super().reset(seed=seed, options=options)
 
     def _pending(self, before: Plan, legal: bool) -> Pending:
         _check_budget()
@@ -96,6 +97,8 @@ class BudgetedEnv(MlirRLEnv):
 
 
 def _check_budget() -> None:
+    if os.getpid() != _account.pid:
+        raise MlirRLError("the environment has one budget, so only the process that was handed it may play on it")
     if not _account.left:
         with _lock:
             _connection().send(Spent())
@@ -120,7 +123,7 @@ def _loaded(agent: str | bytes) -> Callable[..., object]:
 
 def _play(play: Callable[..., object], game: Game) -> None:
     global _account
-    _account = _Account(game, game.measurements)
+    _account = _Account(game, game.measurements, os.getpid())
     spec = replace(gymnasium.spec(DEFAULT_ID), entry_point=f"{__name__}:{BudgetedEnv.__name__}")
     env = gymnasium.make(spec, files=[replace(game.program, name=game.name)], threads=game.threads, render_mode="ansi")
     seed = game.seed % 2**32
@@ -139,6 +142,8 @@ def _ending(call: Callable[[], object]) -> Ended:
     except BudgetSpentError:
         pass
     except (Exception, SystemExit) as error:
+        if isinstance(error, SystemExit) and not error.code:
+            return Ended()
         traceback.print_exc()
         return Ended(traceback.format_exception_only(error)[-1].strip()[:300])
     finally:
@@ -151,7 +156,7 @@ def serve() -> None:
     del sys.argv[1:]  # the agent's module may parse them
     agent = connection.recv()
     ended = _ending(lambda: loaded.append(_loaded(agent)))
-    connection.send(ended if ended.error or callable(loaded[0]) else Ended("it is not a function"))
+    connection.send(ended if ended.error or any(map(callable, loaded)) else Ended("it is not a function"))
     while True:
         game = connection.recv()
         connection.send(_ending(lambda: _play(loaded[0], game)))  # noqa: B023

@@ -22,6 +22,7 @@ class Outcome(BaseModel):
     status: Status
     detail: str = ""
     schedule: str
+    """It is empty where an agent failed to give one."""
     time_ns: PositiveInt | None
     root_time_ns: PositiveInt | None = None
     """Timed in turns with this schedule."""

@@ -4,7 +4,7 @@ import hashlib
 import os
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
@@ -25,6 +25,7 @@ from mlir_rl.evaluation.record import validated
 from mlir_rl.evaluation.trial import Proposal, Trial, best_of
 from mlir_rl.files import AnyPath, read_json
 from mlir_rl.ir.program import Program
+from mlir_rl.measure.job import Status
 from mlir_rl.schedule.schedule import Plan, Schedule
 from mlir_rl.schedule.transformation import Menu
 from mlir_rl.search.driver import Search
@@ -53,6 +54,7 @@ class Subject:
     checkpoint_sha256: str | None = None
     agent: str | None = None
     """What its seeds have in common, if that is not its name."""
+    seed: int = 0
     close: Callable[[], None] = lambda: None
 
 
@@ -146,6 +148,8 @@ class _Listed(BaseModel):
     schedule: str
     program: str | None = None
     measurements: int = 1
+    status: Status = "ok"
+    detail: str = ""
 
 
 class _Listing(BaseModel):
@@ -153,8 +157,10 @@ class _Listing(BaseModel):
 
     benchmarks: list[_Listed]
     threads: PositiveInt = 1
+    subject: str | None = None
     agent: str | None = None
     measurements: PositiveInt = 1
+    seed: int = 0
 
 
 def _of_schedules(path: Path) -> Subject:
@@ -169,18 +175,25 @@ def _of_schedules(path: Path) -> Subject:
         raise MlirRLError(f'{path}: expected an object such as {{"name": "schedule"}}, with each benchmark once')
 
     def propose(trial: Trial) -> Proposal:
-        name = trial.benchmark.name
-        try:
+        listed = schedules[trial.benchmark.name]
+        if listed.status != "ok" and not listed.schedule:
             return Proposal(
-                Plan.of(trial.benchmark.program, Schedule.parse(schedules[name].schedule)), schedules[name].measurements
+                Plan.of(trial.benchmark.program), listed.measurements, failure=(listed.status, listed.detail)
             )
+        try:
+            return Proposal(Plan.of(trial.benchmark.program, Schedule.parse(listed.schedule)), listed.measurements)
         except ScheduleError as error:
-            raise MlirRLError(f"{path}: the schedule of {name!r}: {error}") from None
+            raise MlirRLError(f"{path}: the schedule of {listed.name!r}: {error}") from None
 
-    programs = {each.name: each.program for each in listing.benchmarks if each.program}
-    subject = Subject(f"{_SCHEDULES_OF}{path}", propose, default_menu(listing.threads))
-    return replace(
-        subject, names=tuple(schedules), programs=programs, **listing.model_dump(include={"agent", "measurements"})
+    return Subject(
+        f"{_SCHEDULES_OF}{path}",
+        propose,
+        default_menu(listing.threads),
+        listing.measurements,
+        names=tuple(schedules),
+        programs={each.name: each.program for each in listing.benchmarks if each.program},
+        agent=listing.agent or listing.subject,
+        seed=listing.seed,
     )
 
 

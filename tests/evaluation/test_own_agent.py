@@ -1,4 +1,6 @@
 import json
+import multiprocessing
+import sys
 import time
 
 import pytest
@@ -20,7 +22,8 @@ def play(env):
             for text in ("tile(d0=1)", FAST, FAST):
                 for branch in (env.unwrapped.fork(), copy.deepcopy(env).unwrapped):
                     branch.apply(text), branch.apply("stop")
-                    seen.append(branch.apply("stop")[4]["cached"])
+                    info = branch.apply("stop")[4]
+                    seen.append([info[key] for key in ("exec_time_ns", "schedule", "cached")])
     finally:
         pathlib.Path("seen.json").write_text(json.dumps([seen, env.unwrapped.measurements_left]))
 """.replace("\n", "\r\n")
@@ -45,15 +48,15 @@ def test_forks_and_cached_results_spend_the_one_budget(capsys, matmul_file, tmp_
     without = ("--without", "pytorch", *["baselines"] * (name == "mine:play"))
     printed = command(capsys, "evaluate", name, "--files", matmul_file, "--measurements", 5, *without, "--json")
     (row,) = json.loads(printed)["benchmarks"]
-    assert (row["status"], row["schedule"], row["measurements"]) == ("ok", "v1; operation_1: vectorize(d1=16, d0=4)", 5)
+    seen, left = json.loads((tmp_path / "seen.json").read_text())
+    assert (row["status"], row["measurements"], row["progress"][0][0]) == ("ok", 5, 1)
+    assert row["schedule"] == min(seen, key=lambda each: each[0])[1]
     assert [each["measurements"] for each in row["baselines"].values()] == [5, 5] * (name != "mine:play")
-    assert [spent for spent, _ in row["progress"]] == [1, 3]
-    cached, left = json.loads((tmp_path / "seen.json").read_text())
-    assert (len(cached), cached[3:], left) == (5, [True, True], 0)
+    assert ([cached for *_, cached in seen[3:]], left) == ([True, True], 0)
     assert not workers()
 
 
-def test_an_agent_that_fails_loses_that_program_alone():
+def test_an_agent_that_fails_loses_that_program_alone_and_in_a_replay_too(tmp_path):
     def play(env):
         match env.reset()[1]["benchmark"]:
             case "raises":
@@ -63,6 +66,13 @@ def test_an_agent_that_fails_loses_that_program_alone():
                 time.sleep(1000)
             case "dies":
                 __import__("os")._exit(3)
+            case "exits":
+                finish(env)
+                sys.exit(0)
+            case "forks":
+                child = multiprocessing.get_context("fork").Process(target=finish, args=[env])
+                child.start(), child.join()
+                assert not child.exitcode, "the child was refused"
             case "returns":
                 return
             case "never_gives_up":
@@ -80,14 +90,26 @@ def test_an_agent_that_fails_loses_that_program_alone():
         "returns": ("crash", "before it had finished an episode"),
         "never_gives_up": ("ok", ""),
         "plays": ("ok", ""),
+        "exits": ("ok", ""),
+        "forks": ("crash", "the child was refused"),
     }
     code = mlir_rl.from_einsum("i,i->i", {"i": 64}).code
     programs = [mlir_rl.Program.from_text(code, name=name) for name in expected]
-    evaluation = mlir_rl.evaluate(by_value(play), 2, files=programs, timeout=2, **ALONE)
-    for row in evaluation.benchmarks:
+    first = mlir_rl.evaluate(by_value(play), 2, files=programs, timeout=2, seed=7, **ALONE)
+    first.write(tmp_path / "first.json")
+    replay = mlir_rl.evaluate(tmp_path / "first.json", **ALONE)
+    for row in (*first.benchmarks, *replay.benchmarks):
         assert row.status == expected[row.name][0] and expected[row.name][1] in row.detail
-    assert evaluation.speedups["all"]["subject"].failures == 4
+    assert first.speedups["all"]["subject"].failures == 5
+    assert (replay.agent, replay.seed, replay.measurements) == ("play", 7, 2)
     assert not workers()
+
+
+def test_the_result_is_not_written_over_the_agent(capsys, matmul_file, tmp_path):
+    (source := tmp_path / "mine.py").write_text("def play(env): ...")
+    assert "choose another file" in refusal(
+        capsys, "evaluate", f"{source}:play", "--files", matmul_file, "--out", source
+    )
 
 
 def by_value(function):

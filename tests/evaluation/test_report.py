@@ -69,6 +69,17 @@ def test_evaluations_of_one_name_are_seeds_and_their_spread_widens_the_interval(
     assert len({row["run"] for row in rows_of(tmp_path / "out/benchmarks.csv")}) == 6
 
 
+def test_a_seed_that_repeats_gets_its_own_row_and_failures_rank_last(capsys, tmp_path):
+    stored = json.loads((FORMATS / "evaluation-v1.json").read_text())
+    first, *rest = stored["benchmarks"]
+    failed = first | {"status": "crash", "schedule": "", "speedup": None, "time_ns": None}
+    rows = [failed, *(row | {"speedup": 1000} for row in rest)]
+    (tmp_path / "a.json").write_text(json.dumps(stored | {"benchmarks": rows}))
+    (tmp_path / "b.json").write_text(json.dumps(stored))
+    command(capsys, "report", tmp_path)
+    assert [row["failures"] for row in rows_of(tmp_path / "report/agents.csv")] == ["0", "1"]
+
+
 def test_a_run_is_evaluated_again_once_its_checkpoint_has_changed(capsys, matmul_file, tmp_path):
     old, path = stored_run(tmp_path / "run"), tmp_path / "run" / checkpoint.FILE_NAME
     checkpoint.save(path, checkpoint.load(path) | {"environment": {"files": [str(matmul_file)]}})
