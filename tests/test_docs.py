@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from mlir_rl.evaluation.comparison import standings
+from mlir_rl.evaluation.runs import runs_in
 from tests.support import FORMATS
 
 CLONE = Path(__file__).parent.parent
@@ -50,6 +52,12 @@ def test_the_query_of_the_cache_gives_speedups():
     (query,) = blocks("docs/cache.md", "sql")
     with closing(sqlite3.connect(f"{(FORMATS / 'cache-v1.sqlite').as_uri()}?immutable=1", uri=True)) as database:
         assert {schedule: speedup for _, schedule, speedup in database.execute(query)}["v1"] == 1
+
+
+def test_the_leaderboard_shows_the_mean_of_every_file():
+    shown = re.findall(r"\[([\d.]+)\]\(\.\./leaderboard/(.*?)\)", (CLONE / "docs/leaderboard.md").read_text())
+    means = {path.name: standings(runs_in([path]))[0].speedup.geomean for path in (CLONE / "leaderboard").iterdir()}
+    assert {name: figure for figure, name in shown} == {name: f"{mean:.1f}" for name, mean in means.items()}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
