@@ -30,7 +30,7 @@ def train(updates, seed):
     torch.manual_seed(seed)
     envs = gym.make_vec("mlir_rl:MlirRL-v1", EPISODES * PROGRAMS, lockstep=True, measure="simulated")
     policy, random = Policy(envs.single_observation_space, envs.single_action_space), np.random.default_rng(seed)
-    optimizer = torch.optim.Adam(policy.parameters(), lr=2e-3)
+    optimizer, history = torch.optim.Adam(policy.parameters(), lr=2e-3), []
     for update in range(updates):
         # Equal seeds draw the same program.
         observations, info = envs.reset(seed=random.integers(1 << 30, size=PROGRAMS).repeat(EPISODES).tolist())
@@ -46,8 +46,9 @@ def train(updates, seed):
         optimizer.zero_grad()
         (-advantages * log_probabilities - 0.01 * (1 - update / updates) * entropies).mean().backward()
         optimizer.step()
-        if update % 50 == 0:
-            print(f"update {update}: simulated speedup {returns.mean().exp():.1f}", flush=True)
+        history.append(returns.mean())
+        if update % 50 == 0:  # one update's programs are too few to show progress
+            print(f"update {update}: simulated speedup {np.exp(np.mean(history[-50:])):.1f}", flush=True)
     torch.save(policy.state_dict(), WEIGHTS)
 
 
