@@ -1,7 +1,7 @@
 """Loading and storing the cells of a register tile, with the cheapest instructions that the strides allow."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import mul
 from typing import NamedTuple
 
@@ -82,6 +82,11 @@ class View:
         if self.element in _STORED_AS:
             return self.emit.convert(_STORED_AS[self.element][2], value, self.element)
         return value
+
+    def disguised(self) -> "View":
+        """The same memory, through a pointer that LLVM takes for another. It then shares no load with this view."""
+        pointer = self.emit.op(f'llvm.inline_asm "", "=r,0" {self.pointer} : (!llvm.ptr) -> !llvm.ptr')
+        return replace(self, pointer=pointer)
 
     def prefetch(self, cells: Sequence[Cell]) -> None:
         """Once for each cache line in which a cell starts. An address outside the buffer does no harm."""

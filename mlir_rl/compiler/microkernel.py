@@ -27,6 +27,7 @@ class MicrokernelWriter:
     lanes: int
     view: Viewer
     layouts: Mapping[Access, PackedLayout]
+    reloaded: Sequence[Access]
 
     def write(self, reductions: Sequence[For], place: Place) -> None:
         """`reductions` are the innermost levels. Any other reduction level passes partial results through memory."""
@@ -37,7 +38,7 @@ class MicrokernelWriter:
         last = emit.all_equal([(place.ends[loop], compute.extents[loop]) for loop in reduced])
 
         def evaluate(roots: tuple[Expr, ...]) -> list[Value]:
-            body = self._body(place)
+            body = self._body(place, {})
             return [value for cell in cells for value in body.evaluate(roots, cell)]
 
         def begin() -> list[Value]:
@@ -53,7 +54,7 @@ class MicrokernelWriter:
             per_cell = _split(carried, len(cells))
 
             def finish() -> list[Value]:
-                body = self._body(place)
+                body = self._body(place, {})
                 results = [body.evaluate(compute.results, *pair) for pair in zip(cells, per_cell, strict=True)]
                 return self._store(compute.outputs, place, cells, results)
 
@@ -76,9 +77,9 @@ class MicrokernelWriter:
             assert isinstance(view, View)
             view.prefetch(view.tile.cells(sorted(access.loops)))
 
-    def _body(self, place: Place) -> Body:
+    def _body(self, place: Place, views: dict[Access, View | Value]) -> Body:
+        """`views` gains each operand when it is first loaded."""
         tile = self._tile(place)
-        views: dict[Access, View | Value] = {}
 
         def load(access: Access, cell: Cell) -> Value:
             if access not in views:
@@ -105,8 +106,12 @@ class MicrokernelWriter:
 
         def update(place: Place, carried: list[Value]) -> list[Value]:
             self._prefetch(place)
-            body, accumulators = self._body(place), _split(carried, len(cells))
+            views: dict[Access, View | Value] = {}
+            body, accumulators = self._body(place, views), _split(carried, len(cells))
             for step in self._tile(place).cells([level.loop for level in levels]):
+                for access in self.reloaded:
+                    if isinstance(view := views.get(access), View):
+                        views[access] = view.disguised()
                 for number, cell in order:
                     moved = cell._replace(offsets=tuple(map(sum, zip(cell.offsets, step.offsets, strict=True))))
                     accumulators[number] = body.evaluate(self.compute.updates, moved, accumulators[number])
@@ -126,7 +131,7 @@ class MicrokernelWriter:
 
         def update(place: Place, carried: list[Value]) -> list[Value]:
             self._prefetch(place)
-            body, partials = self._body(place), _split(carried, len(cells) * vectors)
+            body, partials = self._body(place, {}), _split(carried, len(cells) * vectors)
             for number, cell in enumerate(cells):
                 for step in self._tile(place).cells([level.loop for level in levels], cell, width):
                     slot = number * vectors + step.offsets[loop] // width

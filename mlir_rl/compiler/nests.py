@@ -15,6 +15,7 @@ from mlir_rl.compiler.packing import PackedLayout
 from mlir_rl.compiler.place import Buffers, LoopWriter, Place
 from mlir_rl.compiler.widening import retyped, widen_group
 from mlir_rl.compiler.workspace import aligned
+from mlir_rl.cost.windows import is_reloaded
 from mlir_rl.ir.expr import Access, Tensor, element_bytes, row_major_strides
 from mlir_rl.machine import Target
 from mlir_rl.runtime.buffers import ALIGNMENT
@@ -175,6 +176,7 @@ class _TreeWriter:
             for node in nodes
             if isinstance(node, Prefetch)
         ]
+        reloaded = [each for each in self.tree.compute.inputs if is_reloaded(self.tree, each, self.lanes)]
         writer = MicrokernelWriter(
             self.emit,
             self.tree.kernel,
@@ -185,6 +187,7 @@ class _TreeWriter:
             self.lanes,
             self._view,
             self.layouts,
+            [retyped(each, self.group.chunks) for each in reloaded],
         )
         writer.write([node for node in nodes if isinstance(node, For)], place)
 

@@ -7,8 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mlir_rl.cost.estimate import Flow, TreeCost, tree_costs
-from mlir_rl.cost.instructions import gathers, unrolled_reads
+from mlir_rl.cost.instructions import gathers
 from mlir_rl.cost.traffic import CACHE_LINE, Footprint, footprint
+from mlir_rl.cost.windows import unrolled_reads
 from mlir_rl.ir.expr import Access
 from mlir_rl.machine import Machine, Target
 from mlir_rl.schedule.state import State
@@ -122,15 +123,15 @@ def _of_tree(tree: LoopTree, flows: tuple[Flow, ...], machine: Machine) -> list[
         row += _of_stream(tree, flow, outer, machine)
     row += [0.0] * _STREAM_COLUMNS * (_ACCESSES - len(described))
     # Loads that unrolled windows share stay in registers between their uses, and push accumulators out.
-    held = max((_shared_loads(tree, flow.access) for flow in inputs), default=0) if copies > rows else 0
+    held = max((_shared_loads(tree, flow.access, lanes) for flow in inputs), default=0) if copies > rows else 0
     spills = free < 0 and reduced > 1  # a cliff, which the network would otherwise smooth over
     row += [3 * spills, held > 0, _log(1 + held), math.tanh((free - held) / 4) if held else 0]
     return [*row, _log(len(compute.outputs)), 3 * gathers(tree, machine)]
 
 
-def _shared_loads(tree: LoopTree, access: Access) -> float:
-    distinct, most = unrolled_reads(tree.kernel, access)
-    return 0 if access in tree.copies else max(0, most - distinct)
+def _shared_loads(tree: LoopTree, access: Access, lanes: int) -> float:
+    distinct, most = unrolled_reads(tree, access, lanes)
+    return most - distinct
 
 
 def _of_stream(tree: LoopTree, flow: Flow, outer: For | None, machine: Machine) -> list[float]:

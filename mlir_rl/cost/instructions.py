@@ -4,11 +4,12 @@ import math
 from functools import lru_cache
 
 from mlir_rl.cost.traffic import CACHE_LINE, footprint
+from mlir_rl.cost.windows import unrolled_reads
 from mlir_rl.ir.compute import Compute
 from mlir_rl.ir.expr import Access, Apply, Carried, Expr, Position, postorder
 from mlir_rl.ir.index import is_aligned
 from mlir_rl.machine import Machine
-from mlir_rl.schedule.tree import Copy, LoopTree, Microkernel, Prefetch
+from mlir_rl.schedule.tree import Copy, LoopTree, Prefetch
 
 _LATENCY = 4
 _ISSUE_WIDTH = 4
@@ -76,13 +77,6 @@ def instruction_cycles(tree: LoopTree, machine: Machine) -> float:
     return cycles / _automatic_speedup(tree, tile.lanes, machine) + sum(map(tile.copy, tree.copies.values()))
 
 
-def unrolled_reads(kernel: Microkernel, access: Access) -> tuple[float, int]:
-    """How many elements one lane of a register tile reads: the distinct ones, and all of them."""
-    spelled = [1 if loop == kernel.vector_loop else size for loop, size in enumerate(kernel.sizes)]
-    distinct = footprint(access, spelled, joins_within=0)
-    return distinct.runs * distinct.run / access.element_bytes, math.prod([spelled[loop] for loop in access.loops])
-
-
 class _Tile:
     """The average register tile, remainders included."""
 
@@ -104,14 +98,14 @@ class _Tile:
         count = math.prod([self.vectors[loop] for loop in access.loops])
         packed = access in self._tree.copies
         if max(kernel.sizes, default=1) > 1 and not packed:
-            distinct, most = unrolled_reads(kernel, access)
-            count *= min(1, distinct / most)
+            distinct, most = unrolled_reads(self._tree, access, self.lanes)
+            count *= distinct / most
         return count * (0.5 if packed else self.move(access, 0.5)), count
 
     def held(self, access: Access) -> float:
         """Registers for the loads that one step of an unrolled window leaves to the next."""
-        distinct, most = unrolled_reads(self._tree.kernel, access)
-        if distinct >= most or access in self._tree.copies:
+        distinct, most = unrolled_reads(self._tree, access, self.lanes)
+        if distinct == most:
             return 0
         return math.prod([self.vectors[loop] for loop in access.loops if not self._tree.compute.loops[loop].reduction])
 

@@ -12,11 +12,12 @@ import torch
 from torch import nn
 
 from mlir_rl import Program, from_torch
+from mlir_rl.benchmarks import layers, operators
 from mlir_rl.compiler.export import export
 from mlir_rl.machine import TARGETS, Target
 from mlir_rl.runtime.isa import lacking, needed
 from mlir_rl.schedule.cursor import Cursor
-from mlir_rl.schedule.schedule import Plan
+from mlir_rl.schedule.schedule import Plan, Schedule
 from tests.compiler.test_random_schedules import PROGRAMS
 from tests.support import HAZARDS, arguments_for, assert_close, command, hazard, menu, refusal
 
@@ -119,3 +120,18 @@ def test_half_types_on_aarch64(dtype, tmp_path, capsys):
 
 def test_a_target_needs_a_folder(matmul_file, capsys):
     assert "--out" in refusal(capsys, "optimize", matmul_file, "--target", "aarch64")
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_an_unrolled_window_leaves_its_accumulators_in_registers(target, tmp_path):
+    program, machine = operators.conv(layers.NHWC, 1, 8, 30, 64, 5, 1).program, TARGETS[target]
+    width = machine.vector_registers // 8 * machine.vector_bytes // 4
+    schedule = Schedule.parse(f"v1; operation_1: fuse(operation_0) unroll(d5=5) vectorize(d3={width}, d2=6)")
+    export(Plan.of(program, schedule), Target(machine), tmp_path)
+    if target != "aarch64":
+        assembly = subprocess.check_output(["objdump", "-d", tmp_path / "kernel.o"], text=True)
+        assert not re.search(r"%[yz]mm\d+,\S*\(%r[sb]p\)", assembly)
+    image, weights = inputs = arguments_for(program)
+    windows = np.lib.stride_tricks.sliding_window_view(image, (5, 5), (1, 2))
+    for got in run_exported(tmp_path, target, program, inputs):
+        assert_close(got, np.einsum("nhwcij,ijcf->nhwf", windows, weights))
