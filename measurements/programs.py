@@ -1,4 +1,4 @@
-"""The programs to learn from: the mixed suite, and blocks that are cut from imported networks.
+"""The programs to learn from: the mixed suite, blocks that are cut from imported networks, and thin products.
 
 Run this to draw the blocks anew. They are kept in a file, since importing their networks takes minutes.
 """
@@ -17,6 +17,7 @@ from tqdm import tqdm
 
 import mlir_rl
 from measurements.networks import random_network
+from mlir_rl.benchmarks import operators
 from mlir_rl.benchmarks.benchmark import Benchmark
 from mlir_rl.benchmarks.kernel_list import kernel_list
 from mlir_rl.benchmarks.mixed_suite import shape_of
@@ -29,6 +30,7 @@ from mlir_rl.tuning.blocks import cut
 
 PATH = Path(__file__).with_name("blocks.xz")
 _VALIDATION_EVERY = 16
+_THIN_PRODUCTS = 250
 _WITHOUT_CONSTANTS, _COLD = 0.15, 0.6
 """The shares of networks whose weights are arguments, and whose weights come from memory as a large network's do."""
 _LEAST_ITERATIONS, _MOST_ITERATIONS = 2e3, 6e8
@@ -37,7 +39,22 @@ _LEAST_ITERATIONS, _MOST_ITERATIONS = 2e3, 6e8
 @cache
 def programs(split: str = "train") -> list[Benchmark]:
     blocks = json.loads(lzma.decompress(PATH.read_bytes())).get(split, {})
-    return [*select("mixed", split), *(Benchmark(name, Generated(code)) for name, code in blocks.items())]
+    found = [*select("mixed", split), *(Benchmark(name, Generated(code)) for name, code in blocks.items())]
+    return found + (_thin_products() if split == "train" else [])
+
+
+def _thin_products() -> list[Benchmark]:
+    """A few rows times a large matrix, as when a language model writes. Memory bounds them, and the suite has few."""
+    random, found = Random(0), dict[tuple[int, ...], Benchmark]()
+    taken = {*map(shape_of, (*kernel_list(), *select("mixed", "eval"), *programs("validation")))}
+    names = {each.name for each in select("mixed", "train")}
+    while len(found) < _THIN_PRODUCTS:
+        unit = random.choice((1, 8, 64, 256))
+        depth, columns = (round(2 ** random.uniform(9, 12.5) / unit) * unit for _ in range(2))
+        benchmark = operators.matmul(random.choice((1, 1, 1, 1, 2, 3, 4, 6, 8)), depth, columns)
+        if (shape := shape_of(benchmark)) not in taken and benchmark.name not in names:
+            found[shape] = benchmark
+    return list(found.values())
 
 
 def blocks_of(seed: int) -> list[tuple[str, str, tuple[int, ...]]]:
