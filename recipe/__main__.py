@@ -35,15 +35,16 @@ VARIANTS: dict[str, list[tuple[Work, float]]] = {
     "imitation": [(search, 0.55), (imitate, 0.45)],
     "simulator": [(simulate_from_scratch, 1)],
 }
-"""Each step, with its share of the time."""
+"""Each step of the first round, with its share of the time."""
+LATER_ROUND: list[tuple[Work, float]] = [(correct, 0.36), (search, 0.14), (simulate, 0.47), (reinforce, 0.03)]
 _MEASURING = (correct, reinforce)
 _HIDDEN = 160
 _LONGEST_SECONDS = 900
 _TASKS = TypeAdapter(list[Task])
 
 
-def stretches(variant: str, seconds: float) -> Iterator[tuple[Work, Stretch]]:
-    steps, done, seeds = VARIANTS[variant], defaultdict[Work, float](float), count(1)
+def stretches(steps: list[tuple[Work, float]], seconds: float, seeds: Iterator[int]) -> Iterator[tuple[Work, Stretch]]:
+    done = defaultdict[Work, float](float)
     for work, share in steps:
         total = sum(part for other, part in steps if other is work)
         parts = 1 if work in _MEASURING else math.ceil(share * seconds / _LONGEST_SECONDS)
@@ -53,7 +54,7 @@ def stretches(variant: str, seconds: float) -> Iterator[tuple[Work, Stretch]]:
             yield work, Stretch(share * seconds / parts, start, min(1, done[work]), next(seeds))
 
 
-def run(path: Path, variant: str, hours: float) -> Agent:
+def run(path: Path, variant: str, hours: float, rounds: int = 1) -> Agent:
     """`path` holds the networks and the tasks, and is replaced after each stretch."""
     torch.manual_seed(0)
     settings = {"variant": variant, "hours": hours, "cores": core_count()}
@@ -64,12 +65,16 @@ def run(path: Path, variant: str, hours: float) -> Agent:
             raise MlirRLError(f"{path}: it was started with {saved.get('recipe')}, not {settings}")
         agent, tasks = Agent.restored(path, saved, agent.menu), _TASKS.validate_json(saved["tasks"])
         done = saved["stretches"]
-    elif variant != "simulator":
-        tasks = measured_tasks()
-    plan = list(stretches(variant, 3600 * hours / core_count()))
-    for number, (work, stretch) in enumerate(plan[done:], done + 1):
+    seconds, seeds = 3600 * hours / core_count(), count(1)
+    plan = [
+        (work, stretch, not place and steps != VARIANTS["simulator"])
+        for steps in (VARIANTS[variant], *[LATER_ROUND] * (rounds - 1))
+        for place, (work, stretch) in enumerate(stretches(steps, seconds, seeds))
+    ]
+    for number, (work, stretch, renews_tasks) in enumerate(plan[done:], done + 1):
         start = time.monotonic()
         read_programs()
+        tasks = measured_tasks() if renews_tasks else tasks
         tasks = work(agent, tasks, stretch) if work in _MEASURING else on_every_core(work, agent, tasks, stretch)
         state = {"recipe": settings, "stretches": number, "tasks": _TASKS.dump_json(tasks).decode()}
         checkpoint.save(path, agent.contents() | state)
@@ -81,7 +86,8 @@ def run(path: Path, variant: str, hours: float) -> Agent:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="it then serves as a policy, like a run's folder")
-    parser.add_argument("--hours", type=float, default=2.3, help="core-hours, besides a few minutes for each fit")
+    parser.add_argument("--hours", type=float, default=2.3, help="core-hours a round, and a few minutes for each fit")
+    parser.add_argument("--rounds", type=int, default=1, help="a finished run can be given more, on any CPU")
     parser.add_argument("--variant", choices=VARIANTS, default="whole")
     parser.add_argument("--ship", action="store_true", help="write the policy and its cost model into the package")
     options = parser.parse_args()
@@ -89,8 +95,10 @@ def main() -> None:
     with exit_on_bad_input(), seldom_collecting():
         if not 0 < options.hours < math.inf:
             raise MlirRLError(f"--hours must be a number above 0, not {options.hours}")
+        if options.rounds < 1:
+            raise MlirRLError(f"--rounds must be at least 1, not {options.rounds}")
         options.folder.mkdir(parents=True, exist_ok=True)
-        agent = run(options.folder / checkpoint.FILE_NAME, options.variant, options.hours)
+        agent = run(options.folder / checkpoint.FILE_NAME, options.variant, options.hours, options.rounds)
     if options.ship:
         policy = {key: value for key, value in agent.contents().items() if key != "cost_model"}
         checkpoint.save(checkpoint.locate(checkpoint.SHIPPED), policy)

@@ -1,3 +1,5 @@
+from itertools import count
+
 import pytest
 import torch
 
@@ -35,9 +37,9 @@ def test_the_shipped_policy_keeps_its_simulated_speedup_on_the_validation_split(
     assert validation_speedup(load_agent(checkpoint.SHIPPED)) > FLOOR
 
 
-@pytest.mark.parametrize("variant", recipe.VARIANTS)
-def test_stretches_fill_the_time_and_each_kind_of_work_anneals_once(variant):
-    plan = list(recipe.stretches(variant, 9000))
+@pytest.mark.parametrize("steps", [*recipe.VARIANTS.values(), recipe.LATER_ROUND])
+def test_stretches_fill_the_time_and_each_kind_of_work_anneals_once(steps):
+    plan = list(recipe.stretches(steps, 9000, count()))
     assert sum(stretch.seconds for _, stretch in plan) == pytest.approx(9000)
     assert len({stretch.seed for _, stretch in plan}) == len(plan)
     for work in {work for work, _ in plan}:
@@ -84,3 +86,8 @@ def test_an_interrupted_run_goes_on_from_its_last_stretch(few_programs, monkeypa
     assert [line[:6] for line in capsys.readouterr().out.splitlines()] == ["2 of 4", "3 of 4", "4 of 4"]
     assert load_agent(tmp_path).fingerprint == agent.fingerprint
     assert validation_speedup(agent) > 2
+
+    monkeypatch.setattr(recipe, "LATER_ROUND", [(recipe.search, 0.5), (recipe.simulate, 0.5)])
+    further = recipe.run(path, "whole", 0.005, rounds=2)
+    assert [line[:6] for line in capsys.readouterr().out.splitlines()] == ["5 of 6", "6 of 6"]
+    assert further.fingerprint != agent.fingerprint
