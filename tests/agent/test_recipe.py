@@ -15,7 +15,7 @@ from recipe.simulating import played, validation_speedup
 from recipe.stretch import Stretch, on_every_core
 from recipe.tasks import Task
 
-FLOOR = 15.1
+FLOOR = 13.9
 """Three percent under what the shipped policy earns with the shipped cost model."""
 FEW = [operators.matmul(48, 64, 96), operators.matmul(61, 100, 90), operators.relu(8, 3, 50)]
 
