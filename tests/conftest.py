@@ -1,3 +1,4 @@
+import logging
 import signal
 
 import pytest
@@ -24,6 +25,17 @@ def cache_dir(tmp_path, monkeypatch):
 def no_spare_worker():
     yield
     SPARE.release()
+
+
+@pytest.fixture(autouse=True)
+def root_logger():
+    """Hydra sets it up for a run, with a stream that closes when the test ends."""
+    root = logging.getLogger()
+    level, handlers = root.level, set(root.handlers)
+    yield
+    root.setLevel(level)
+    for handler in set(root.handlers) - handlers:
+        root.removeHandler(handler)
 
 
 @pytest.fixture
