@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from random import Random
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from mlir_rl.schedule.schedule import Plan, Schedule
 from mlir_rl.search.driver import Batches, Search
@@ -13,6 +13,19 @@ _KEPT_PER_STRUCTURE = 3
 _STRUCTURES = 48
 _SKETCHES_MEASURED = 6
 _Item = TypeVar("_Item")
+
+
+class _Pace(NamedTuple):
+    children: int
+    unrelated: int
+    """A batch has that many children of measured schedules, and that many of the population's best."""
+    trust: float
+    """The exponent of the estimate's change, in the guess of a child's time."""
+    noise: float
+
+
+_PATIENT, _HURRIED = _Pace(13, 3, 0.7, 0.08), _Pace(6, 2, 0.5, 0.2)
+_HURRIED_SECONDS = 5
 
 
 class Population:
@@ -95,23 +108,26 @@ def evolutionary(search: Search) -> Batches:
         yield [*population.promising(search, 4), *space.likeliest, *sketched]
     else:
         yield sketched
-    for number in budget.timed_range(int(min(5000, 20 * budget.measurements)), 0.12):
-        population.breed(number)
-    yield population.promising(search, 10 if space.guide else 20)
+    # The policy has already found what the estimate likes, so a few seconds are better spent on that estimate's faults.
+    pace = _HURRIED if space.guide and budget.seconds < _HURRIED_SECONDS else _PATIENT
+    if pace is _PATIENT:
+        for number in budget.timed_range(int(min(5000, 20 * budget.measurements)), 0.12):
+            population.breed(number)
+        yield population.promising(search, 10 if space.guide else 20)
     while True:
         for number in budget.timed_range(100, 0.004):
             population.breed(number)
-        yield [*_children(search, population, 13), *population.promising(search, 3)]
+        yield [*_children(search, population, pace), *population.promising(search, pace.unrelated)]
 
 
-def _children(search: Search, population: Population, count: int) -> list[Plan]:
+def _children(search: Search, population: Population, pace: _Pace) -> list[Plan]:
     """A child's time is guessed from its parent's, since the estimate is better at changes than at totals."""
     space, random = search.space, search.space.random
     ranked = search.ranked()
     leaders = {structure_key(each.plan): each for each in reversed(ranked[:200])}
     elite = sorted({*ranked[:6], *sorted(leaders.values(), key=lambda t: t.time_ns)[:6]}, key=lambda t: t.time_ns)
     guesses: dict[Schedule, tuple[float, Plan]] = {}
-    for _ in search.budget.timed_range(12 * count * bool(elite), 0.006):
+    for _ in search.budget.timed_range(12 * pace.children * bool(elite), 0.006):
         parent, other = (_favouring_first(elite, random) for _ in range(2))
         child = space.crossed(other.plan, parent.plan) if random.random() < 0.1 else space.mutated(parent.plan)
         if random.random() < 0.25:
@@ -119,8 +135,9 @@ def _children(search: Search, population: Population, count: int) -> list[Plan]:
         if child.schedule not in search.tried:
             population.add(child)
             change = space.estimate(child) / space.estimate(parent.plan)
-            guesses[child.schedule] = (parent.time_ns * change**0.7 * random.lognormvariate(0, 0.08), child)
-    return [plan for _, plan in sorted(guesses.values(), key=lambda pair: pair[0])[:count]]
+            noise = random.lognormvariate(0, pace.noise)
+            guesses[child.schedule] = (parent.time_ns * change**pace.trust * noise, child)
+    return [plan for _, plan in sorted(guesses.values(), key=lambda pair: pair[0])[: pace.children]]
 
 
 def _favouring_first(items: Sequence[_Item], random: Random) -> _Item:
