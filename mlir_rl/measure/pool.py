@@ -51,7 +51,8 @@ class LocalPool:
         self._command, self._setup = command, (store, limits)
         self._environment = child_environment() | _ENVIRONMENT
         fixed = self._environment | {FOLDER_VARIABLE: ""}  # a worker is told where the cache is
-        self._spare_conditions = (command, fixed, [*sys.path], self._cores, limits) if leaves_spare else None
+        conditions = (command, fixed, [*sys.path], self._cores, limits.memory_gib)  # a worker cannot raise that limit
+        self._spare_conditions = conditions if leaves_spare else None
         self._queue: SimpleQueue[tuple[Job, Future[Measurement]] | None] = SimpleQueue()
         self._lock = threading.Lock()
         self._threads: list[threading.Thread] = []

@@ -37,7 +37,7 @@ def test_the_kernel_is_right_and_no_slower_than_the_root(method, threads):
     assert_close(result.kernel(A, B), A @ B)
     assert result.speedup == result.root_time_ns / result.time_ns >= 1
     assert 0 < result.measurements <= 5
-    assert not workers()
+    assert len(workers()) <= 1
 
 
 def test_no_budget_still_gives_a_checked_schedule():
@@ -60,6 +60,14 @@ def test_first_answers_share_a_worker_unless_it_died_or_the_limits_changed(monke
     assert (second := worker_after_an_answer()) != first
     with Limits(memory_gib=20).applied():
         assert worker_after_an_answer() != second
+
+
+def test_a_search_leaves_one_worker_for_a_call_with_another_budget(monkeypatch):
+    monkeypatch.delenv("MLIR_RL_LIMIT_PATIENCE_SECONDS")  # its default depends on the budget
+    mlir_rl.optimize(PROGRAM, 20, measurements=4)
+    (left,) = workers()
+    mlir_rl.optimize(PROGRAM, 0)
+    assert workers() == [left]
 
 
 def test_a_first_answers_worker_ends_when_no_call_follows(monkeypatch):
