@@ -10,7 +10,8 @@ from mlir_rl.schedule.tree import LoopTree
 def unrolled_reads(tree: LoopTree, access: Access, lanes: int) -> tuple[float, int]:
     """How many elements one lane of a register tile loads, and how many it would if its steps shared none."""
     distinct, most = _distinct_reads(tree, access)
-    return most if access in tree.copies or is_reloaded(tree, access, lanes) else min(distinct, most), most
+    shares = access not in tree.copies and not _feeds_several_vectors(tree, access, lanes)
+    return min(distinct, most) if shares else most, most
 
 
 def is_reloaded(tree: LoopTree, access: Access, lanes: int) -> bool:
@@ -18,11 +19,15 @@ def is_reloaded(tree: LoopTree, access: Access, lanes: int) -> bool:
 
     A load then feeds two vectors or more, and so costs no time. With narrower tiles, sharing is worth its spills.
     """
-    sizes, loop, _ = tree.kernel
-    if loop is None or loop in access.loops or access in tree.copies or tree.compute.loops[loop].reduction:
-        return False
     distinct, most = _distinct_reads(tree, access)
-    return distinct < most and sizes[loop] > lanes and sizes[loop] % lanes == 0
+    return distinct < most and access not in tree.copies and _feeds_several_vectors(tree, access, lanes)
+
+
+def _feeds_several_vectors(tree: LoopTree, access: Access, lanes: int) -> bool:
+    sizes, loop, _ = tree.kernel
+    if loop is None or loop in access.loops or tree.compute.loops[loop].reduction:
+        return False
+    return sizes[loop] > lanes and sizes[loop] % lanes == 0
 
 
 def _distinct_reads(tree: LoopTree, access: Access) -> tuple[float, int]:
