@@ -87,7 +87,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="it then serves as a policy, like a run's folder")
     parser.add_argument("--hours", type=float, default=2.3, help="core-hours a round, and a few minutes for each fit")
-    parser.add_argument("--rounds", type=int, default=1, help="a finished run can be given more, on any CPU")
+    parser.add_argument("--rounds", type=int, default=1, help="a finished run can get more, on as many cores")
     parser.add_argument("--variant", choices=VARIANTS, default="whole")
     parser.add_argument("--ship", action="store_true", help="write the policy and its cost model into the package")
     options = parser.parse_args()
