@@ -25,6 +25,7 @@ from mlir_rl.benchmarks.kernel_list import kernel_list
 from mlir_rl.cli.output import print_table
 from mlir_rl.evaluation.standing import CAP, standing
 from mlir_rl.machine import host
+from mlir_rl.measure.cache import FOLDER_VARIABLE
 from mlir_rl.process import environment
 from mlir_rl.schedule.schedule import Plan, Schedule
 
@@ -56,7 +57,7 @@ def compare(
 ) -> dict[str, Any]:
     schedules, seconds = {}, {}
     for name, contestant in entered.items():
-        with tempfile.TemporaryDirectory() as folder, environment({"MLIR_RL_CACHE_DIR": folder}):
+        with tempfile.TemporaryDirectory() as folder, environment({FOLDER_VARIABLE: folder}):
             start = time.monotonic()
             schedules[name] = str(contestant(benchmark))
             seconds[name] = time.monotonic() - start

@@ -8,10 +8,12 @@ from mlir_rl.schedule.schedule import Plan, Schedule
 from mlir_rl.search.driver import Batches, Search
 from mlir_rl.search.sketches import sketches
 from mlir_rl.search.space import Space, structure_key
+from mlir_rl.search.sweep import with_other_register_tiles
 
 _KEPT_PER_STRUCTURE = 3
 _STRUCTURES = 48
 _SKETCHES_MEASURED = 6
+_REGISTER_TILES_MEASURED = 8
 _Item = TypeVar("_Item")
 
 
@@ -108,6 +110,7 @@ def evolutionary(search: Search) -> Batches:
         yield [*population.promising(search, 4), *space.likeliest, *sketched]
     else:
         yield sketched
+    yield search.untried(with_other_register_tiles(space, search.best.plan))[:_REGISTER_TILES_MEASURED]
     # The policy has already found what the estimate likes, so a few seconds are better spent on that estimate's faults.
     pace = _HURRIED if space.guide and budget.seconds < _HURRIED_SECONDS else _PATIENT
     if pace is _PATIENT:

@@ -4,11 +4,12 @@ Search starts from these beside the policy's, and so reaches structures that pay
 """
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import reduce
 
 from mlir_rl.errors import ScheduleError
+from mlir_rl.machine import Target
 from mlir_rl.schedule.actions.flatten import Flatten
 from mlir_rl.schedule.actions.fuse_tile import FuseTile
 from mlir_rl.schedule.actions.layout import Layout
@@ -21,18 +22,29 @@ from mlir_rl.schedule.schedule import Plan
 from mlir_rl.schedule.state import State
 from mlir_rl.search.space import Space
 from mlir_rl.search.structure import channels_of, with_structure
-from mlir_rl.search.tilings import Steps, finishing_touches, loops_around, register_tiles
+from mlir_rl.search.tilings import (
+    Steps,
+    finishing_touches,
+    loops_around,
+    register_tiles,
+    streamed_matrix,
+    streaming_loops,
+)
 
 _ROWS_IN_A_TILE = (24, 48, 192)
 """Most register tiles divide these."""
+_Loops = Callable[[State, Steps, Target], Iterator[Steps]]
 
 
 def sketches(space: Space, few: bool = False) -> list[Plan]:
     """`few` leaves out those that seldom win, for an answer that should come at once."""
-    if space.root.state.done:
+    if (root := space.root.state).done:
         return []
     sketcher = _Sketcher(space, few)
-    return list(map(sketcher.finished, sketcher.openings()))
+    plans = [sketcher.finished(plan, loops_around) for plan in sketcher.openings()]
+    if any(streamed_matrix(root, nest, space.target) for nest in root.nests.values()):
+        plans.append(sketcher.finished(space.root, streaming_loops))
+    return plans
 
 
 class _Sketcher:
@@ -49,17 +61,17 @@ class _Sketcher:
             pairs = [(tiled, self._tile_fused(tiled)) for tiled in self._legal(plan, options)]
             yield from (plan, *(fused for tiled, fused in pairs if fused is not tiled and tiled.state.nest.bands))
 
-    def finished(self, plan: Plan) -> Plan:
+    def finished(self, plan: Plan, loops: _Loops) -> Plan:
         while not plan.state.done:
             plan = self._tile_fused(self._structured(plan))
             plan = next(self._legal(plan, [[Flatten()]]), plan)
             # The register tile first, inside the plainest loops, and then the loops around it.
             target, state = self._space.target, plan.state
-            tiles = {(*next(loops_around(state, tile, target)), *tile): tile for tile in register_tiles(state, target)}
+            tiles = {(*next(loops(state, tile, target)), *tile): tile for tile in register_tiles(state, target)}
             if (first := self._best(plan, tiles)) is None:
                 plan = plan.then(Stop())
                 continue
-            options = ((*around, *tiles[first]) for around in loops_around(state, tiles[first], target))
+            options = ((*around, *tiles[first]) for around in loops(state, tiles[first], target))
             steps = self._best(plan, options) or first
             for touch in finishing_touches(state, steps):
                 steps = self._best(plan, [steps, (*steps[:-1], touch, steps[-1])]) or steps

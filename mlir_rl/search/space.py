@@ -108,12 +108,12 @@ class Space:
         steps, roll = parent.schedule.steps, self.random.random()
         position = self.random.randrange(len(steps)) if steps else 0
         if steps and roll < 0.1:
-            return self._replayed(self.root, (*steps[:position], *steps[position + 1 :]))
+            return self.replayed(self.root, (*steps[:position], *steps[position + 1 :]))
         if steps and roll < 0.55:
             tag, old = steps[position]
-            plan = self._prefix(steps[:position], tag)
+            plan = self.prefix(steps[:position], tag)
             changed = self._decided(plan, type(old), self._changing(plan, old, parent))
-            return self._replayed(changed or plan, steps[position + 1 :])
+            return self.replayed(changed or plan, steps[position + 1 :])
         return self._with_more(parent)
 
     def crossed(self, first: Plan, second: Plan) -> Plan:
@@ -125,7 +125,7 @@ class Space:
         kinds = [(tag, transformation.name) for tag, transformation in steps]
         kind = (others[cut][0], others[cut][1].name)
         kept = kinds.index(kind) if kind in kinds else self.random.randint(0, len(steps))
-        return self._replayed(self.root, (*steps[:kept], *others[cut:]))
+        return self.replayed(self.root, (*steps[:kept], *others[cut:]))
 
     def _with_more(self, parent: Plan) -> Plan:
         steps, nests = parent.schedule.steps, parent.state.nests
@@ -139,7 +139,7 @@ class Space:
             own = [next((n for n, (other, _) in enumerate(steps) if nests[other].source in later), len(steps))]
         position = self.random.choice(own)
         try:
-            plan = self._prefix(steps[:position], tag)
+            plan = self.prefix(steps[:position], tag)
         except ScheduleError:
             return parent
         before = plan.state.nest.compute
@@ -153,15 +153,15 @@ class Space:
             plan = self._repeated(plan, FuseTile)
         if plan.state.nest.compute.loops != before.loops and self.random.random() < 0.7:
             rest = tuple(step for step in rest if step[0] != tag or isinstance(step[1], Fuse))
-        return self._replayed(plan, rest, tiles_all)
+        return self.replayed(plan, rest, tiles_all)
 
-    def _prefix(self, steps: Sequence[Step], tag: str) -> Plan:
+    def prefix(self, steps: Sequence[Step], tag: str) -> Plan:
         plan = self.root
         for step_tag, transformation in steps:
             plan = plan.at(step_tag).then(transformation)
         return plan.at(tag)
 
-    def _replayed(self, plan: Plan, steps: Sequence[Step], tiles_all: bool = False) -> Plan:
+    def replayed(self, plan: Plan, steps: Sequence[Step], tiles_all: bool = False) -> Plan:
         """Each op that is passed without a register tile gets one.
 
         With `tiles_all`, an op inside a tile brings its producers in too. A chain only pays once all of it is in.

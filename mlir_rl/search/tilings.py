@@ -22,12 +22,18 @@ _LONG_BODY = 24
 _PREFETCH_STEPS = 16
 _UNROLLED_STEPS = 4
 _GOOD_BALANCE = 0.9
+_FEW_USES = 16
+_STREAMS = 8
+"""A CPU's prefetcher follows about that many rows at once."""
 
 Steps = tuple[Transformation, ...]
 
 
-def register_tiles(state: State, target: Target) -> Iterator[Steps]:
-    """Each ends in `vectorize`. Lanes run along the rows of the output, or of the largest input."""
+def register_tiles(state: State, target: Target, along_any_loop: bool = False) -> Iterator[Steps]:
+    """Each ends in `vectorize`. Lanes run along the rows of the output, or of the largest input.
+
+    A tile's rows run along the innermost loop that suits them, or with `along_any_loop` along each.
+    """
     nest, compute = state.nest, state.nest.compute
     lanes = target.machine.vector_bytes // compute.widest_bytes
     variable = [each for each in compute.inputs if each.tensor not in state.program.constants]
@@ -35,7 +41,7 @@ def register_tiles(state: State, target: Target) -> Iterator[Steps]:
     along = list(dict.fromkeys(each.byte_strides[0][1] for each in leading if each.byte_strides))
     for loop in along:
         if compute.updates:
-            yield from _accumulating(nest, loop, lanes, target.machine.vector_registers)
+            yield from _accumulating(nest, loop, lanes, target.machine.vector_registers, along_any_loop)
         elif len(along) > 1:  # a transpose
             yield (Vectorize(tuple((each, _size(nest, each, lanes)) for each in sorted(along, key=loop.__ne__))),)
         else:
@@ -43,12 +49,13 @@ def register_tiles(state: State, target: Target) -> Iterator[Steps]:
             yield from ((Vectorize(((loop, _size(nest, loop, count * lanes)),)),) for count in counts)
 
 
-def _accumulating(nest: Nest, loop: int, lanes: int, registers: int) -> Iterator[Steps]:
+def _accumulating(nest: Nest, loop: int, lanes: int, registers: int, along_any_loop: bool) -> Iterator[Steps]:
     """As many accumulators as the registers hold, beside the operands of one step."""
     reduced = list(filter(nest.is_reduction, nest.open_loops))
     others = [each for each in nest.open_loops if each != loop and each not in reduced]
     loaded = [each for each in nest.compute.inputs if loop in each.loops]
-    rows = ([each for each in others if any(each not in access.loops for access in loaded)] or others)[-1:]
+    rows = [each for each in others if any(each not in access.loops for access in loaded)] or others
+    rows = rows if along_any_loop else rows[-1:]
     # With broadcasts, LLVM keeps what unrolled windows share in registers, and spills accumulators.
     broadcasts = len(loaded) < len(nest.compute.inputs)
     is_window = not broadcasts and bool(reduced) and max(nest.tile[each] for each in reduced) <= _SHORT_WINDOW
@@ -94,6 +101,30 @@ def loops_around(state: State, tile: Steps, target: Target) -> Iterator[Steps]:
         yield from ((*first, Tile(((other, count * sizes.get(other, 1)),))) for count in (4, 16))
         if by_panels and in_l1 and panel not in packed:
             yield (*first, *in_l1, Prefetch(number, _PREFETCH_STEPS))
+
+
+def streaming_loops(state: State, tile: Steps, target: Target) -> Iterator[Steps]:
+    """Loops that read a streamed matrix a few whole rows at a time. Without such a matrix, the usual loops."""
+    nest, vectorize = state.nest, tile[-1]
+    assert isinstance(vectorize, Vectorize)
+    if (matrix := streamed_matrix(state, nest, target)) is None:
+        yield from loops_around(state, tile, target)
+        return
+    kept = _by_stride([each for each in nest.open_loops if not nest.is_reduction(each)], matrix)
+    depth, batch = matrix.byte_strides[1][1], [each for each in kept if each in matrix.loops][:-1]
+    rows = Tile(tuple(sorted((dict.fromkeys(batch, 1) | {depth: _STREAMS}).items())))
+    yield (*_ordered([*kept, depth]), *_shared(nest, kept, dict(vectorize.sizes), target.threads), rows)
+
+
+def streamed_matrix(state: State, nest: Nest, target: Target) -> Access | None:
+    """An input that is too large for L2 and used too seldom to repay a copy. The op's one sum runs over its rows."""
+    compute, reduced = nest.compute, list(filter(nest.is_reduction, nest.open_loops))
+    for each in compute.inputs if len(reduced) == 1 else ():
+        size, over_rows = each.tensor.bytes, [loop for _, loop in each.byte_strides[1:2]] == reduced
+        is_streamed = size > target.machine.caches[1] and compute.iterations * each.element_bytes <= _FEW_USES * size
+        if is_streamed and over_rows and each.tensor not in state.program.constants:
+            return each
+    return None
 
 
 def finishing_touches(state: State, steps: Steps) -> Iterator[Transformation]:

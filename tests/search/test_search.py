@@ -12,7 +12,9 @@ from mlir_rl.measure.meter import Meter
 from mlir_rl.schedule.schedule import Plan
 from mlir_rl.search.driver import Budget, Search
 from mlir_rl.search.methods import METHODS
+from mlir_rl.search.sketches import sketches
 from mlir_rl.search.space import Space
+from mlir_rl.search.sweep import with_other_register_tiles
 from mlir_rl.search.tilings import finishing_touches, loops_around, register_tiles
 from tests.support import HAZARDS, FakeMeasurer, arguments_for, assert_close, hazard, menu
 
@@ -56,6 +58,9 @@ def test_changed_schedules_are_legal_and_finished(name):
         assert plan.state.done
         assert Plan.of(program, Schedule.parse(str(plan.schedule))).schedule == plan.schedule
         assert space.estimate(plan) > 0
+        for other in with_other_register_tiles(space, plan)[:2] if step % 10 == 0 else ():
+            assert other.state.done
+            assert Plan.of(program, Schedule.parse(str(other.schedule))).schedule == other.schedule
 
 
 def test_the_estimate_prefers_register_tiles_to_single_vectors_to_the_root():
@@ -74,3 +79,31 @@ def test_a_deep_matmul_is_sketched_with_reduction_tiles_prefetches_and_unrolling
     for wanted in ("tile(d2=", "prefetch(1, 8)", "unroll(d2=4)"):
         steps = next(steps for steps in options if any(wanted in str(step) for step in steps))
         assert_close(mlir_rl.compile(program, reduce(Plan.then, steps, root).schedule)(a, b), a @ b)
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("benchmark", [operators.matmul(1, 403, 701), operators.batch_matmul(3, 5, 301, 250)])
+def test_a_few_rows_times_a_large_matrix_are_sketched_to_stream_it(benchmark, threads):
+    program, (a, b) = benchmark.program, arguments_for(benchmark.program)
+    plan = sketches(Space(program, menu(threads=threads), seed=0, machine=MACHINES["zen3"]))[-1]
+    assert plan.state.nests["operation_1"].tile[-1] == 8
+    assert plan.state.parallel == (threads > 1)
+    assert_close(mlir_rl.compile(program, plan.schedule, threads)(a, b), a @ b)
+
+
+def test_other_register_tiles_keep_the_loops_and_round_the_cache_tiles():
+    space, (a, b) = Space(MATMUL, menu(), seed=0, machine=MACHINES["zen3"]), arguments_for(MATMUL)
+    text = "operation_1: fuse(operation_0) tile(d1={}) pack(1) unroll(d2=2) vectorize(d1={}, d0={})"
+    found = with_other_register_tiles(space, Plan.of(MATMUL, Schedule.parse(text.format(64, 32, 3))))
+    (plan,) = [each for each in found if each.state.nests["operation_1"].registers[1] == 24]
+    assert plan.schedule in [Schedule.parse(text.format(72, 24, rows)) for rows in (2, 3, 4)]
+    assert_close(mlir_rl.compile(MATMUL, plan.schedule)(a, b), a @ b)
+
+
+def test_other_register_tiles_of_a_window_run_along_each_side_of_the_image():
+    program = operators.depthwise_conv("nhwc", 1, 32, 20, 3, 1).program
+    space = Space(program, menu(), seed=0, machine=MACHINES["zen3"])
+    plan = Plan.of(program, Schedule.parse("operation_1: unroll(d5=3) vectorize(d3=8, d1=2, d2=3)"))
+    tiles = [each.state.nests["operation_1"].registers for each in with_other_register_tiles(space, plan)]
+    assert {(rows > 1, columns > 1) for _, rows, columns, *_ in tiles} >= {(True, False), (False, True)}
+    assert with_other_register_tiles(space, space.root) == []
