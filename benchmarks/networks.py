@@ -11,16 +11,15 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.models import MODELS, load_model
-from benchmarks.runtimes import BACK_END, EAGER, INDUCTOR, OURS, SYSTEMS, NetworkCase
+from benchmarks.runtimes import EAGER, INDUCTOR, OURS, PEERS, TURN_SECONDS, NetworkCase
 from benchmarks.saved_kernel import SAVED, SavedCase
-from mlir_rl.baselines.contender import TURN_SECONDS, Checkable, Contender, ContenderError, least_in_turns
+from mlir_rl.baselines.contender import Checkable, Contender, ContenderError, least_in_turns
 from mlir_rl.cli.output import print_table
 from mlir_rl.evaluation.standing import CAP, standing
 from mlir_rl.units import duration
 
 ROUNDS = 5
 FIRST, WARM = "first answer", "warm cache"
-PEERS = [name for name in SYSTEMS if name not in (OURS, BACK_END)]
 
 
 def compare(name: str, options: argparse.Namespace) -> dict[str, Any]:
@@ -28,7 +27,7 @@ def compare(name: str, options: argparse.Namespace) -> dict[str, Any]:
     module, inputs = load_model(name)
     expected = module(*inputs).numpy()
     del module
-    runs = {FIRST: (OURS, FIRST, 0), WARM: (OURS, FIRST, 0), BACK_END: (BACK_END, BACK_END, 0)}
+    runs = {FIRST: (OURS, FIRST, 0), WARM: (OURS, FIRST, 0)}
     runs |= {OURS: (OURS, OURS, options.budget)} if options.budget else {}
     runs |= {SAVED: (SAVED, SAVED, 0)}
     runs |= {peer: (peer, peer, 0) for peer in options.peers}
@@ -68,27 +67,13 @@ def report(networks: list[dict[str, Any]]) -> None:
             timed.setdefault(label, []).append((times[label], peers))
         ratios = [f"{times[peer] / times[ours]:.2f}" if peer in times else "" for peer in PEERS]
         against = [f"{min(peers) / times[label]:.2f}" for label in (ours, FIRST)]
-        speeds.append(
-            (
-                network["name"],
-                duration(times[ours]),
-                against[0],
-                *ratios,
-                against[1],
-                f"{times[BACK_END] / times[FIRST]:.3f}",
-            )
-        )
-        waits = [
-            f"{seconds[label]:.1f}" if label in seconds else ""
-            for label in (FIRST, WARM, SAVED, BACK_END, INDUCTOR, OURS)
-        ]
-        sizes = [f"{memory[label] / 1e6:.0f}" if label in memory else "" for label in (ours, SAVED, EAGER)]
+        speeds.append((network["name"], duration(times[ours]), against[0], *ratios, against[1]))
+        waits = [f"{seconds[label]:.1f}" if label in seconds else "" for label in (FIRST, WARM, SAVED, INDUCTOR, OURS)]
+        sizes = [f"{memory[label] / 1e6:.0f}" if label in memory else "" for label in (FIRST, ours, SAVED, EAGER)]
         costs.append((network["name"], *waits, *sizes))
-    print_table(
-        ("the peer's time over ours", "our time", "fastest peer", *PEERS, FIRST, f"{BACK_END} over that"), speeds
-    )
-    titles = ("first output (s)", FIRST, WARM, SAVED, BACK_END, INDUCTOR, "with the budget")
-    print_table((*titles, "our memory (MB)", SAVED, EAGER), costs)
+    print_table(("the peer's time over ours", "our time", "fastest peer", *PEERS, FIRST), speeds)
+    titles = ("first output (s)", FIRST, WARM, SAVED, INDUCTOR, "with the budget")
+    print_table((*titles, f"memory (MB): {FIRST}", "with the budget", SAVED, EAGER), costs)
     for label, pairs in timed.items():
         if found := standing(pairs):
             print(f"{label}: geometric mean {found.mean:.2f} (cap {CAP:g}), worst {found.worst:.2f}")
@@ -99,7 +84,7 @@ def main() -> None:
     parser.add_argument("--budget", type=float, default=120, help="seconds for each network")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--only", default="", metavar="REGEX", help="of the networks' names")
-    parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
     parser.add_argument("--out", type=Path, default=Path("outputs/networks.json"))
     options = parser.parse_args()
     options.out.parent.mkdir(parents=True, exist_ok=True)

@@ -19,7 +19,9 @@ from benchmarks.models import Model, load_model
 from mlir_rl.baselines.contender import Runner
 from mlir_rl.measure.cache import FOLDER_VARIABLE
 
-OURS, BACK_END, EAGER, INDUCTOR = "mlir-rl", "torch.compile", "Eager", "Inductor"
+OURS, EAGER, INDUCTOR = "mlir-rl", "Eager", "Inductor"
+TURN_SECONDS = 0.2
+"""A network takes several calls to warm the caches that another process has used."""
 
 
 @dataclass(frozen=True)
@@ -42,9 +44,15 @@ def _ours(model: Model, case: NetworkCase) -> Callable[[], Any]:
     return partial(result.kernel, *model.inputs)
 
 
-def _back_end(model: Model, case: NetworkCase) -> Callable[[], Any]:
+def _back_end(model: Model, case: NetworkCase, **options: Any) -> Callable[[], Any]:
     os.environ[FOLDER_VARIABLE] = case.cache
-    return partial(torch.compile(model.module, backend="mlir_rl"), *model.inputs)
+    return partial(torch.compile(model.module, backend="mlir_rl", options=options), *model.inputs)
+
+
+def _dynamo_alone(model: Model, case: NetworkCase) -> Callable[[], Any]:
+    """The least that any back end can cost: this one ignores its arguments, and calls the kernel."""
+    call = _ours(model, case)
+    return partial(torch.compile(model.module, backend=lambda *_: lambda *_: [call()]), *model.inputs)
 
 
 def _inductor(model: Model, case: NetworkCase) -> Callable[[], Any]:
@@ -80,14 +88,19 @@ def _onnx_runtime(model: Model, case: NetworkCase) -> Callable[[], Any]:
     return lambda: session.run(None, arrays)[0]
 
 
-SYSTEMS: dict[str, Callable[[Model, NetworkCase], Callable[[], Any]]] = {
-    OURS: _ours,
-    BACK_END: _back_end,
+_System = Callable[[Model, NetworkCase], Callable[[], Any]]
+THROUGH_DYNAMO: dict[str, _System] = {
+    "the back end": _back_end,
+    "Dynamo alone": _dynamo_alone,
+    "no guards on modules": partial(_back_end, guard_filter_fn=torch.compiler.skip_guard_on_all_nn_modules_unsafe),
+}
+PEERS: dict[str, _System] = {
     "OpenVINO": _openvino,
     "ONNX Runtime": _onnx_runtime,
     INDUCTOR: _inductor,
     EAGER: lambda model, _: partial(model.module, *model.inputs),
 }
+SYSTEMS = {OURS: _ours, **THROUGH_DYNAMO, **PEERS}
 
 
 def prepare(case: NetworkCase) -> dict[str, Runner]:
