@@ -89,7 +89,8 @@ def first_answer_cost(layer_count: int) -> tuple[float, float]:
 
 
 def print_first_answer_costs() -> None:
-    with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
+    # A spawned process would start with this one's peak memory as its own, and so hide what it adds.
+    with ProcessPoolExecutor(1, get_context("forkserver"), max_tasks_per_child=1) as pool:
         pairs = zip(("seconds", "MB"), *pool.map(first_answer_cost, (8, 80)), strict=True)
         rows = [(title, f"{short:.1f}", f"{long:.1f}", f"{long / short:.1f}") for title, short, long in pairs]
     print_table(("a first answer", "8 convolutions", "80 convolutions", "ratio"), rows)
