@@ -36,9 +36,10 @@ from mlir_rl.search.driver import Batches, Budget, Search, Waits, run_together
 from mlir_rl.search.evolution import Population, evolutionary
 from mlir_rl.search.sketches import sketches
 from mlir_rl.search.space import Space
+from mlir_rl.search.sweep import with_other_register_tiles
 
 FOLDER = Path(__file__).parent
-_SAMPLES, _BRED, _FAVOURITES, _CHANGES, _SKETCHES = 3, 40, 6, 7, 6
+_SAMPLES, _BRED, _FAVOURITES, _CHANGES, _SKETCHES, _REGISTER_TILES = 3, 40, 5, 6, 4, 6
 _DOUBT = 0.15
 _SLOWEST_OVER_BEST = 2.2
 _CHEAP_NS = 2e6
@@ -65,7 +66,7 @@ class _Doubtful(Space):
 
 
 def preferred(space: Space) -> list[Plan]:
-    """The policy's schedules, the model's favourites of different structures, and small changes to both."""
+    """The policy's schedules, the model's favourites of different structures, and changes to both."""
     guide, threads, random = space.guide, space.menu.threads, space.random
     assert guide is not None
     population = Population(space)
@@ -81,7 +82,9 @@ def preferred(space: Space) -> list[Plan]:
     favourites = population.leaders()[:_FAVOURITES]
     doubtful = _Doubtful(space.root.state.program, space.menu, random.getrandbits(32), space.target.machine, guide)
     others = chain.from_iterable(sketches(doubtful, few=True) for _ in range(_SKETCHES))
-    plans += [*sketched[:1], *islice(others, _SKETCHES), *favourites]
+    plans += [*sketched[:2], *islice(others, _SKETCHES), *favourites]
+    swept = [each for plan in (plans[0], *sketched[:2]) for each in with_other_register_tiles(space, plan)]
+    plans += random.sample(swept, min(len(swept), _REGISTER_TILES))
     parents = [plans[0], *favourites[:3]]
     plans += [*(space.mutated(random.choice(parents)) for _ in range(_CHANGES)), space.uniform(), space.root]
     estimates = {plan: space.estimate(plan) for plan in {plan.schedule: plan for plan in plans}.values()}
