@@ -5,7 +5,7 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from itertools import count
+from itertools import chain, count, repeat
 from pathlib import Path
 
 import numpy as np
@@ -54,22 +54,23 @@ def stretches(steps: list[tuple[Work, float]], seconds: float, seeds: Iterator[i
             yield work, Stretch(share * seconds / parts, start, min(1, done[work]), next(seeds))
 
 
-def run(path: Path, variant: str, hours: float, rounds: int = 1) -> Agent:
-    """`path` holds the networks and the tasks, and is replaced after each stretch."""
+def run(path: Path, variant: str, hours: list[float]) -> Agent:
+    """A round for each of `hours`. `path` holds the networks and the tasks, and is replaced after each stretch."""
     torch.manual_seed(0)
     settings = {"variant": variant, "hours": hours, "cores": core_count()}
     agent, tasks, done = Agent.untrained(default_menu(), _HIDDEN), list[Task](), 0
     if path.exists():
         saved = checkpoint.load(path)
-        if saved.get("recipe") != settings:
-            raise MlirRLError(f"{path}: it was started with {saved.get('recipe')}, not {settings}")
+        started = saved.get("recipe", {})
+        if started != settings | {"hours": hours[: len(started.get("hours", ()))]}:
+            raise MlirRLError(f"{path}: it was started with {started}, not {settings}")
         agent, tasks = Agent.restored(path, saved, agent.menu), _TASKS.validate_json(saved["tasks"])
         done = saved["stretches"]
-    seconds, seeds = 3600 * hours / core_count(), count(1)
+    seeds = count(1)
     plan = [
         (work, stretch, not place and steps != VARIANTS["simulator"])
-        for steps in (VARIANTS[variant], *[LATER_ROUND] * (rounds - 1))
-        for place, (work, stretch) in enumerate(stretches(steps, seconds, seeds))
+        for steps, each in zip(chain([VARIANTS[variant]], repeat(LATER_ROUND)), hours, strict=False)
+        for place, (work, stretch) in enumerate(stretches(steps, 3600 * each / core_count(), seeds))
     ]
     for number, (work, stretch, renews_tasks) in enumerate(plan[done:], done + 1):
         start = time.monotonic()
@@ -86,19 +87,18 @@ def run(path: Path, variant: str, hours: float, rounds: int = 1) -> Agent:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="it then serves as a policy, like a run's folder")
-    parser.add_argument("--hours", type=float, default=2.3, help="core-hours a round, and a few minutes for each fit")
-    parser.add_argument("--rounds", type=int, default=1, help="a finished run can get more, on as many cores")
+    parser.add_argument(
+        "--hours", type=float, nargs="+", default=[2.3], help="core-hours of each round; a finished run can get more"
+    )
     parser.add_argument("--variant", choices=VARIANTS, default="whole")
     parser.add_argument("--ship", action="store_true", help="write the policy and its cost model into the package")
     options = parser.parse_args()
     torch.set_num_threads(1)
     with exit_on_bad_input(), seldom_collecting():
-        if not 0 < options.hours < math.inf:
-            raise MlirRLError(f"--hours must be a number above 0, not {options.hours}")
-        if options.rounds < 1:
-            raise MlirRLError(f"--rounds must be at least 1, not {options.rounds}")
+        if not all(0 < each < math.inf for each in options.hours):
+            raise MlirRLError(f"--hours takes numbers above 0, not {options.hours}")
         options.folder.mkdir(parents=True, exist_ok=True)
-        agent = run(options.folder / checkpoint.FILE_NAME, options.variant, options.hours, options.rounds)
+        agent = run(options.folder / checkpoint.FILE_NAME, options.variant, options.hours)
     if options.ship:
         policy = {key: value for key, value in agent.contents().items() if key != "cost_model"}
         checkpoint.save(checkpoint.locate(checkpoint.SHIPPED), policy)

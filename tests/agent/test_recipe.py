@@ -79,15 +79,17 @@ def test_an_interrupted_run_goes_on_from_its_last_stretch(few_programs, monkeypa
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(recipe, "validation_speedup", interrupt)
-        recipe.run(path, "whole", 0.005)
+        recipe.run(path, "whole", [0.005])
     with pytest.raises(MlirRLError, match="it was started with"):
-        recipe.run(path, "imitation", 0.005)
-    agent = recipe.run(path, "whole", 0.005)
+        recipe.run(path, "imitation", [0.005])
+    agent = recipe.run(path, "whole", [0.005])
     assert [line[:6] for line in capsys.readouterr().out.splitlines()] == ["2 of 4", "3 of 4", "4 of 4"]
     assert load_agent(tmp_path).fingerprint == agent.fingerprint
     assert validation_speedup(agent) > 2
 
     monkeypatch.setattr(recipe, "LATER_ROUND", [(recipe.search, 0.5), (recipe.simulate, 0.5)])
-    further = recipe.run(path, "whole", 0.005, rounds=2)
+    further = recipe.run(path, "whole", [0.005, 0.003])
     assert [line[:6] for line in capsys.readouterr().out.splitlines()] == ["5 of 6", "6 of 6"]
     assert further.fingerprint != agent.fingerprint
+    with pytest.raises(MlirRLError, match="it was started with"):
+        recipe.run(path, "whole", [0.005, 0.004])
