@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import cycle
 
 from mlir_rl.compiler.body import Body, combine, fold
 from mlir_rl.compiler.cells import Cell, RegisterTile, power_of_two_above
@@ -9,8 +10,9 @@ from mlir_rl.compiler.emitter import Emitter, Value
 from mlir_rl.compiler.memory import View
 from mlir_rl.compiler.packing import PackedLayout
 from mlir_rl.compiler.place import LoopWriter, Place
+from mlir_rl.compiler.summation import is_blocked, sum_in_blocks
 from mlir_rl.ir.compute import Compute, neutral
-from mlir_rl.ir.expr import Access, Expr
+from mlir_rl.ir.expr import Access, Apply, Expr
 from mlir_rl.schedule.tree import For, Microkernel, Prefetch
 
 Viewer = Callable[[Access, Place, RegisterTile], View | Value]
@@ -50,7 +52,7 @@ class MicrokernelWriter:
             if self.kernel.vector_loop in reduced:
                 carried = self._reduce_across_lanes(reductions, place, cells, begin)
             else:
-                carried = self._reduce(reductions, place, cells, begin()) if reduced else []
+                carried = self._reduce(reductions, place, cells, begin) if reduced else []
             per_cell = _split(carried, len(cells))
 
             def finish() -> list[Value]:
@@ -98,7 +100,9 @@ class MicrokernelWriter:
             view.store({cell: each[number] for cell, each in zip(cells, values, strict=True)})
         return []
 
-    def _reduce(self, levels: Sequence[For], place: Place, cells: list[Cell], starts: list[Value]) -> list[Value]:
+    def _reduce(
+        self, levels: Sequence[For], place: Place, cells: list[Cell], begin: Callable[[], list[Value]]
+    ) -> list[Value]:
         # The operands along the tile's shorter side stay in registers, and those along the longer pass through one.
         order, loop = list(enumerate(cells)), self.kernel.vector_loop
         if loop is not None and len({cell.offsets[loop] for cell in cells}) ** 2 > len(cells):
@@ -117,14 +121,30 @@ class MicrokernelWriter:
                     accumulators[number] = body.evaluate(self.compute.updates, moved, accumulators[number])
             return [value for each in accumulators for value in each]
 
-        return self.loops.write(levels, place, starts, update)
+        if loop is None or not is_blocked(self.compute, levels):
+            return self.loops.write(levels, place, begin(), update)
+        zeros = [zero for cell in cells for zero in self._neutrals(cell.width)]
+        sums = sum_in_blocks(self.loops, levels, place, zeros, update, self._combined)
+        return self._combined(begin(), sums)
+
+    def _neutrals(self, width: int) -> list[Value]:
+        scalars = (Value(self.emit.constant(neutral(each).attribute), each.type) for each in self._combiners)
+        return [self.emit.broadcast(value, width) for value in scalars]
+
+    def _combined(self, some: list[Value], others: list[Value]) -> list[Value]:
+        return [combine(self.emit, combiner, pair) for combiner, *pair in zip(cycle(self._combiners), some, others)]
+
+    @property
+    def _combiners(self) -> tuple[Apply, ...]:
+        assert self.compute.combiners is not None
+        return self.compute.combiners
 
     def _reduce_across_lanes(
         self, levels: Sequence[For], place: Place, cells: list[Cell], begin: Callable[[], list[Value]]
     ) -> list[Value]:
         """Keep vectors of partial results for each cell, and combine their lanes at the end."""
         emit, compute, loop = self.emit, self.compute, self.kernel.vector_loop
-        assert loop is not None and compute.combiners is not None
+        assert loop is not None
         size = self.kernel.sizes[loop]
         width = min(self.lanes, power_of_two_above(size))
         vectors = -(-size // width)
@@ -139,12 +159,11 @@ class MicrokernelWriter:
                     partials[slot] = [self._masked(step, *pair) for pair in zip(new, partials[slot], strict=True)]
             return [value for each in partials for value in each]
 
-        neutrals = [Value(emit.constant(neutral(each).attribute), each.type) for each in compute.combiners]
-        empty = [emit.broadcast(value, width) for value in neutrals] * (len(cells) * vectors)
+        empty = self._neutrals(width) * (len(cells) * vectors)
         totals = []
         partials = _split(self.loops.write(levels, place, empty, update), len(cells))
         for starts, own in zip(_split(begin(), len(cells)), partials, strict=True):
-            for slot, combiner in enumerate(compute.combiners):
+            for slot, combiner in enumerate(self._combiners):
                 totals.append(combine(emit, combiner, [starts[slot], fold(emit, combiner, own[slot :: len(starts)])]))
         return totals
 

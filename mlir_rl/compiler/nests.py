@@ -240,7 +240,7 @@ class _TreeWriter:
 
         with emit.threads(threads) as thread:
             first, end = (emit.divide(emit.scale(emit.add(thread, next_), tiles), threads) for next_ in (0, 1))
-            emit.loop(first, end, 1, [], body, self.loops.keep_as_written)
+            self.loops.loop(first, end, 1, [], body)
 
     def _view(self, access: Access, place: Place, tile: RegisterTile) -> View | Value:
         if access in place.packed:

@@ -39,7 +39,7 @@ from mlir_rl.runtime.faults import WORD_TYPE, Faults
 from mlir_rl.runtime.linking import Memory
 from mlir_rl.schedule.state import State
 
-PIPELINE_VERSION = 6
+PIPELINE_VERSION = 7
 """Part of the cache key. Raise it when a change gives the same schedule another speed, or another verdict."""
 
 ENTRY = "mlir_rl_kernel"

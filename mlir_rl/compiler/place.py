@@ -52,6 +52,8 @@ class Place:
 
 Inner = Callable[[Place, list[Value]], list[Value]]
 """Writes what is inside some loops: from the values carried in, to those carried on."""
+Step = Callable[[Integer, list[Value]], list[Value]]
+"""The same for the body of one loop, which gets its index."""
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,9 @@ class LoopWriter:
         write = self._inner_loop if levels[0].band is None else self._tile_loop
         return write(levels[0], place, carried, deeper)
 
+    def loop(self, start: Integer, end: Integer, step: int, carried: list[Value], body: Step) -> list[Value]:
+        return self.emit.loop(start, end, step, carried, body, self.keep_as_written)
+
     def tile_at(self, level: For, place: Place, start: Integer) -> Place:
         end = self.emit.add(start, level.step)
         if self.extents[level.loop] % level.step:
@@ -80,8 +85,7 @@ class LoopWriter:
         def body(start: Integer, carried: list[Value]) -> list[Value]:
             return inner(self.tile_at(level, place, start), carried)
 
-        start, end = place.starts[level.loop], place.ends[level.loop]
-        return self.emit.loop(start, end, level.step, carried, body, self.keep_as_written)
+        return self.loop(place.starts[level.loop], place.ends[level.loop], level.step, carried, body)
 
     def _inner_loop(self, level: For, place: Place, carried: list[Value], inner: Inner) -> list[Value]:
         """Whole register tiles in a loop, then the remainder in a copy of the body made for its size."""
@@ -95,6 +99,6 @@ class LoopWriter:
         if not remainder and level.span == level.step:
             return body(start, carried)
         whole_end = emit.minimum(end, extent - remainder) if remainder else end
-        carried = emit.loop(start, whole_end, level.step, carried, body, self.keep_as_written)
+        carried = self.loop(start, whole_end, level.step, carried, body)
         at_end = bool(remainder) and emit.all_equal([(end, extent)])
         return emit.branch(at_end, lambda: body(extent - remainder, carried, remainder), lambda: carried)
