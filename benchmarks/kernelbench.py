@@ -32,7 +32,7 @@ OURS, INDUCTOR, EAGER = "mlir_rl", "inductor", "eager"
 _ROUNDS, _TRIALS = 3, 3
 _TOLERANCE = 1e-4
 """KernelBench's own, for float32."""
-_MOST_ERROR_OVER_EAGERS = 10
+_MOST_ERROR_OVER_EAGERS = 3
 
 
 def compare(path: Path, backends: list[str]) -> dict[str, Any]:
