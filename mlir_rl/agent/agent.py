@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import cache
 from hashlib import sha256
 from pathlib import Path
 from typing import Any, TypeVar
@@ -106,6 +107,12 @@ def load_agent(policy: AnyPath, menu: Menu | None = None) -> Agent:
         return Agent.restored(path, saved, menu or menu_of(presets()[version.id if version else DEFAULT_ID], 1))
 
     return _outside_modes(restored)
+
+
+@cache
+def shipped_agent() -> Agent:
+    """Loading it takes a tenth of a first answer, so those who do not train it share one."""
+    return load_agent(checkpoint.SHIPPED)
 
 
 def _outside_modes(call: Callable[[], _Value]) -> _Value:

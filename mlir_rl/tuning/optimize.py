@@ -164,10 +164,10 @@ def guide_for(method: str, policy: AnyPath | None) -> Guide | None:
         return None
     # These import torch, which the other methods need not wait for.
     with uninterrupted():
-        from mlir_rl.agent.agent import load_agent
+        from mlir_rl.agent.agent import load_agent, shipped_agent
         from mlir_rl.agent.checkpoint import SHIPPED
 
-    return load_agent(SHIPPED if policy is None else policy)
+    return shipped_agent().on(host()) if policy in (None, SHIPPED) else load_agent(policy)
 
 
 def _check(program: Program, budget: float, method: str, measurements: int | None) -> None:

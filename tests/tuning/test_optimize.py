@@ -11,6 +11,8 @@ from torch._subclasses import FakeTensorMode
 
 import mlir_rl
 from mlir_rl import MlirRLError
+from mlir_rl.agent import checkpoint
+from mlir_rl.agent.agent import Agent, shipped_agent
 from mlir_rl.benchmarks import operators
 from mlir_rl.limits import Limits
 from mlir_rl.machine import host
@@ -157,6 +159,7 @@ def test_a_first_answer_schedules_an_op_that_the_policy_cannot_see():
 )
 def test_the_policy_ignores_the_callers_torch_modes(mode):
     def proposals():
+        shipped_agent.cache_clear()
         guide = guide_for("guided", None)
         plans = guide.samples(Plan.of(PROGRAM), 1, 2, 0)
         return [(plan.schedule, guide.cycles(plan.state, 1)) for plan in plans]
@@ -169,6 +172,14 @@ def test_the_policy_ignores_the_callers_torch_modes(mode):
         else:
             stack.enter_context(mode())
         assert proposals() == plain
+
+
+def test_only_the_shipped_policy_is_loaded_once(tmp_path):
+    shipped = guide_for("guided", None)
+    assert guide_for("guided", "shipped").policy is shipped.policy
+    for agent in (shipped, Agent.untrained(shipped.menu, 8)):
+        checkpoint.save(tmp_path / "mine.pt", agent.contents())
+        assert guide_for("guided", tmp_path / "mine.pt").fingerprint == agent.fingerprint
 
 
 def test_a_note_on_the_check_is_one_warning(monkeypatch):
