@@ -8,6 +8,7 @@ from mlir_rl.errors import MlirRLError
 from mlir_rl.ir.program import Program
 from mlir_rl.limits import Limits, how_to_raise
 from mlir_rl.machine import Machine
+from mlir_rl.store import Store
 
 Status = Literal["ok", "wrong_result", "compile_error", "crash", "timeout", "out_of_memory"]
 FINAL: tuple[Status, ...] = ("ok", "wrong_result", "compile_error")
@@ -56,6 +57,8 @@ class Job:
     rivals: tuple[tuple[str, int], ...] = ()
     """Other schedules, each with its threads, to check and then race against this one for `race_seconds`."""
     race_seconds: float = 0
+    store: Store | None = None
+    """Where the schedule's code is kept, for a caller on the same machine who will load it."""
     prepare_only: bool = False
     """Draw the inputs and find the right answer, for a job that is still to come."""
 

@@ -21,6 +21,7 @@ from mlir_rl.measure.promises import Promise, after, done, then
 from mlir_rl.measure.references import FOLDER_NAME, ReferenceStore
 from mlir_rl.measure.session import ROOT, Session
 from mlir_rl.schedule.schedule import Plan
+from mlir_rl.store import Store
 
 MEASURES = ("local", "ray")
 
@@ -119,14 +120,17 @@ class Meter:
         cutoff_ns: float | None = None,
         give_up_seconds: float | None = None,
         with_root: bool = True,
+        store: Store | None = None,
     ) -> Promise:
         """A failure of the root is every schedule's failure. `afresh` times with care, whatever the cache holds."""
         if not plan.schedule.steps:
             return self.root(plan.state.program, afresh)
         job = replace(self._job(plan, threads), careful=afresh, cutoff_ns=cutoff_ns, give_up_seconds=give_up_seconds)
-        return _measure(self._opened(), self._placement, replace(job, with_root=with_root))
+        return _measure(self._opened(), self._placement, replace(job, with_root=with_root, store=store))
 
-    def compare(self, plan: Plan, threads: int = 1, seconds: float = PAIRED_SECONDS) -> Promise:
+    def compare(
+        self, plan: Plan, threads: int = 1, seconds: float = PAIRED_SECONDS, store: Store | None = None
+    ) -> Promise:
         """For a speedup that is reported: one worker times the root and the schedule afresh, in turns.
 
         Each side's runs get about `seconds`, so a slow root runs once.
@@ -134,7 +138,7 @@ class Meter:
         if not plan.schedule.steps:
             root = self.root(plan.state.program, afresh=True)
             return then(root, lambda found: done(replace(found, spread=(1.0, 1.0)) if found.time_ns else found))
-        job = replace(self._job(plan, threads), careful=True, paired_seconds=seconds)
+        job = replace(self._job(plan, threads), careful=True, paired_seconds=seconds, store=store)
         return _measure(self._opened(), self._placement, job)
 
     def race(self, plans: Sequence[Plan], threads: int, seconds: float) -> Promise:

@@ -23,6 +23,7 @@ from mlir_rl.measure.references import ReferenceStore
 from mlir_rl.measure.timing import CAREFUL, PARALLEL, QUICK, ROOT, Run, Stopwatch, fastest, in_turns, is_loser, race
 from mlir_rl.runtime.buffers import Array, aligned_empty
 from mlir_rl.schedule.schedule import Plan, Schedule
+from mlir_rl.store import Store
 
 _STOPWATCH = Stopwatch()
 """One for the process, since it must have seen the core at full speed."""
@@ -129,7 +130,7 @@ class Trials:
         with leased(self._cores, 1):
             bench = self._bench(job)
             plans = [(Plan.of(bench.program, Schedule.parse(str(each.schedule))), each) for each in job.entrants]
-            executables = [self._compile(plan, Target(job.machine, each.threads)) for plan, each in plans]
+            executables = [self._compile(plan, Target(job.machine, each.threads), job.store) for plan, each in plans]
             self._check_memory(bench.program, sum(each.workspace_bytes + each.kept_bytes for each in executables))
             root = self._compile(Plan.of(bench.program), Target(job.machine)) if job.paired_seconds else None
             if not any(each.code.parallel for each in executables):
@@ -193,11 +194,11 @@ class Trials:
         seconds = self._limits.run_seconds + _SLOWEST_OVER_ROOT * root_ns / 1e9
         return min(seconds, job.give_up_seconds or seconds)
 
-    def _compile(self, plan: Plan, target: Target) -> Executable:
+    def _compile(self, plan: Plan, target: Target, store: Store | None = None) -> Executable:
         program = plan.state.program
         self._check_memory(program, 0)
         with _alarm(self._limits.compile_seconds + len(program.operations)):
-            executable = Executable(plan, target)
+            executable = Executable(plan, target, store)
         self._check_memory(program, executable.workspace_bytes + executable.kept_bytes)
         return executable
 

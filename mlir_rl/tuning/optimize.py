@@ -126,7 +126,8 @@ def optimize(
         if blocks and example:
             plan, found = tuned.plans[0], Measurement("ok")
         else:
-            plan, found = chosen(program, tuned, meter, threads, 0 if tuned.interrupted else budget)
+            shared = store if measure == "local" else None  # a cluster's workers have disks of their own
+            plan, found = chosen(program, tuned, meter, threads, 0 if tuned.interrupted else budget, shared)
     if tuned.interrupted:
         SPARE.release()
     if found.detail:

@@ -11,6 +11,7 @@ from mlir_rl.measure.job import Measurement, WorkerError
 from mlir_rl.measure.meter import BRIEF_SECONDS, PAIRED_SECONDS, Meter
 from mlir_rl.schedule.schedule import Plan
 from mlir_rl.search.driver import Tried
+from mlir_rl.store import Store
 
 _COMPARING_SHARE = 0.02
 """Of the budget, for each side."""
@@ -31,15 +32,20 @@ def checked_root(program: Program, meter: Meter) -> Measurement:
     return passed(root)
 
 
-def chosen(program: Program, tuned: Tuned, meter: Meter, threads: int, budget_seconds: float) -> Tried:
-    """The first plan that passes its check, or the root if that is as fast or none passes."""
+def chosen(
+    program: Program, tuned: Tuned, meter: Meter, threads: int, budget_seconds: float, store: Store | None
+) -> Tried:
+    """The first plan that passes its check, or the root if that is as fast or none passes.
+
+    The worker leaves the plan's code in `store`, which spares the caller a second compilation.
+    """
     root = Plan.of(program)
     seconds = min(max(BRIEF_SECONDS, _COMPARING_SHARE * budget_seconds), PAIRED_SECONDS)
 
     def measured(plan: Plan) -> Measurement:
         if tuned.root_may_win:
-            return meter.compare(plan, threads, seconds).result()
-        return meter.submit(plan, threads, afresh=True, with_root=False).result()
+            return meter.compare(plan, threads, seconds, store).result()
+        return meter.submit(plan, threads, afresh=True, with_root=False, store=store).result()
 
     for plan in (plan for plan in tuned.plans if plan.schedule.steps):
         if (found := measured(plan)).status == "crash":

@@ -48,6 +48,11 @@ def test_no_budget_still_gives_a_checked_schedule():
     assert_close(result.kernel(A, B), A @ B)
 
 
+def test_the_kernel_is_the_code_that_the_worker_checked(monkeypatch):
+    monkeypatch.delattr("mlir_rl.compiler.executable._compiled")
+    assert_close(mlir_rl.optimize(PROGRAM, budget=0).kernel(A, B), A @ B)
+
+
 def test_first_answers_share_a_worker_unless_it_died_or_the_limits_changed(monkeypatch, tmp_path):
     def worker_after_an_answer():
         assert_close(mlir_rl.optimize(PROGRAM, budget=0).kernel(A, B), A @ B)
