@@ -36,6 +36,7 @@ from mlir_rl.schedule.cursor import Cursor
 from mlir_rl.schedule.nest import Nest
 from mlir_rl.schedule.schedule import Plan
 from mlir_rl.schedule.state import State
+from mlir_rl.store import Store
 
 _PAIRS = [("addf", "subf"), ("addi", "subi"), ("mulf", "divf"), ("maximumf", "minimumf"), ("maxsi", "maxui")]
 _PAIRS += [("minsi", "minui"), ("extsi", "extui"), ("shrsi", "shrui"), ("muli", "addi")]
@@ -123,7 +124,7 @@ class Injection(NamedTuple):
 class _FaultyTrials(Trials):
     faulty: Plan
 
-    def _compile(self, plan: Plan, target: Target) -> Executable:
+    def _compile(self, plan: Plan, target: Target, store: Store | None = None) -> Executable:
         return super()._compile(self.faulty, target)
 
 
