@@ -12,9 +12,9 @@ from functools import cache
 
 import torch
 
-from mlir_rl.compiler.llvm import Source, compile_object
 from mlir_rl.compiler.objects import ALL_PASSES
 from mlir_rl.runtime import openmp
+from mlir_rl.runtime.codegen import Source, compile_object
 from mlir_rl.runtime.isa import NATIVE
 from mlir_rl.runtime.llvm import Library
 

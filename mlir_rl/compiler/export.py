@@ -8,13 +8,13 @@ from mlir import ir
 from mlir_rl.compiler import transform_script
 from mlir_rl.compiler.c_interface import header, write_weight_file
 from mlir_rl.compiler.kernel import weights_of
-from mlir_rl.compiler.llvm import Source, compile_object
 from mlir_rl.compiler.objects import ALL_PASSES, compiling, function_source, llvm_ir
 from mlir_rl.compiler.pipeline import ENTRY, lower, whole_module, with_entry
 from mlir_rl.files import make_folder, replacing, write_text
 from mlir_rl.ir.bindings import fresh_context
 from mlir_rl.ir.weights import write_weights
 from mlir_rl.machine import Target
+from mlir_rl.runtime.codegen import Source, compile_object
 from mlir_rl.schedule.schedule import Plan
 
 _SCRIPT = "transform.mlir"

@@ -14,13 +14,13 @@ from mlir import ir
 from mlir.dialects.llvm import translate_module_to_llvmir
 
 from mlir_rl.compiler.groups import Group
-from mlir_rl.compiler.llvm import Source, compile_object
 from mlir_rl.compiler.nests import Function
 from mlir_rl.compiler.pipeline import Call, apply_schedule, lower, lower_builtins, lower_function
 from mlir_rl.errors import CompileError
 from mlir_rl.ir.bindings import body_of, describe, fresh_context, reused_context
 from mlir_rl.ir.convention import KERNEL
 from mlir_rl.machine import Target, core_count
+from mlir_rl.runtime.codegen import Source, compile_object
 from mlir_rl.runtime.faults import Faults
 from mlir_rl.runtime.linking import CALLER
 from mlir_rl.schedule.state import State

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from functools import cache
 
 from mlir_rl import cpus
-from mlir_rl.compiler.llvm import Source, compile_object
 from mlir_rl.runtime.buffers import Array
+from mlir_rl.runtime.codegen import Source, compile_object
 from mlir_rl.runtime.llvm import Library
 
 _FLUSH = """

@@ -126,7 +126,7 @@ def _root_answers(program: Program) -> _Answers:
             result[...] = 0 if buffer.seed is None else inputs[buffer.seed]
         workspace, overrun = aligned_empty([executable.workspace_bytes]), None
         try:
-            executable.bind([*inputs, *results, workspace]).run()
+            executable.bind([*inputs, *results], workspace)()
         except KernelError:
             overrun = 2
         return Answer([roughly(result) for result in results], Influence(), overrun)

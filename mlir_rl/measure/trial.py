@@ -74,7 +74,7 @@ class _Runner:
         self._seeds = [
             (out, inputs[b.seed]) for out, b in zip(self.results, buffers, strict=True) if b.seed is not None
         ]
-        self._binding = executable.bind([*inputs, *self.results, self._workspace])
+        self._call = executable.bind([*inputs, *self.results], self._workspace)
         self._seconds, self._kept_bytes, self._cold = seconds, executable.kept_bytes, list[Array]()
         if program.cold_weights:
             self._cold = [*inputs[len(program.signature.arguments) :], executable.kept]
@@ -91,7 +91,7 @@ class _Runner:
         for result, seed in self._seeds:
             result[...] = seed
         with _alarm(self._seconds + extra_seconds):
-            return _STOPWATCH.time(self._binding.run)
+            return _STOPWATCH.time(self._call)
 
 
 class Trials:

@@ -52,9 +52,7 @@ def as_tensor(array: Array) -> Any:
     return torch.from_numpy(array)
 
 
-def direct_call(
-    signature: Signature, idle: list[BoundCall], places: Sequence[int], on_tensors: bool, warned: bool, otherwise: Call
-) -> Call:
+def direct_call(signature: Signature, idle: list[BoundCall], on_tensors: bool, warned: bool, otherwise: Call) -> Call:
     """Takes arguments and `out=`, and runs on a binding that it borrows from `idle`.
 
     It calls `otherwise` unless there is such a binding, and all buffers are dense, apart and of the one library.
@@ -97,14 +95,12 @@ def direct_call(
         "try: binding = idle.pop()",
         "except IndexError: binding = None",
         f"if binding is None: {_PASS_ON}",
-        "cells = binding.cells",
-        *(f"cells[{place}] = {name}_at" for name, place in zip(buffers, places, strict=True)),
         *(
             f"memmove({name}_at, a{each.seed}_at, {each.bytes})"
             for name, each in results.items()
             if each.seed is not None
         ),
-        "try: binding.run()",
+        f"try: binding({', '.join(f'{name}_at' for name in buffers)})",
         "finally: idle.append(binding)",
         f"return {', '.join(results)}",
     ]

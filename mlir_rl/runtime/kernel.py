@@ -84,9 +84,7 @@ class _Caller:
             [np.zeros(b.shape, b.dtype) for b in each] for each in (signature.arguments, signature.results)
         )
         with suppress(KernelError):
-            self._executable.bind(
-                [*arguments, *self._weights, *results, aligned_empty([self._executable.workspace_bytes])]
-            ).run()
+            self._bind(arguments, results)()
 
     def converting(self, *arguments: Any, out: Any = None) -> Any:
         signature = self._signature
@@ -112,10 +110,8 @@ class _Caller:
                 output[...] = inputs[buffer.seed]
         binding = self._borrow()
         try:
-            self._prepare_direct_call(binding, bool(tensors))
-            for place, array in zip(binding.places, inputs + outputs, strict=True):
-                binding.cells[place] = array.ctypes.data
-            binding.run()
+            self._prepare_direct_call(bool(tensors))
+            binding(*(array.ctypes.data for array in inputs + outputs))
         finally:
             self._idle.append(binding)
         return results[0] if len(results) == 1 else tuple(results)
@@ -123,17 +119,17 @@ class _Caller:
     def _borrow(self) -> BoundCall:
         with suppress(IndexError):
             return self._idle.pop()
-        arguments, results = ([None] * len(each) for each in (self._signature.arguments, self._signature.results))
-        workspace = aligned_empty([self._executable.workspace_bytes])
-        return self._executable.bind([*arguments, *self._weights, *results, workspace])
+        return self._bind([None] * len(self._signature.arguments), [None] * len(self._signature.results))
 
-    def _prepare_direct_call(self, binding: BoundCall, on_tensors: bool) -> None:
+    def _bind(self, arguments: Sequence[Array | None], results: Sequence[Array | None]) -> BoundCall:
+        workspace = aligned_empty([self._executable.workspace_bytes])
+        return self._executable.bind([*arguments, *self._weights, *results], workspace)
+
+    def _prepare_direct_call(self, on_tensors: bool) -> None:
         if kernel := self._kernel():
             key = (on_tensors, self._warned)
             if key not in kernel._direct_calls:
-                kernel._direct_calls[key] = direct_call(
-                    self._signature, self._idle, binding.places, *key, self.converting
-                )
+                kernel._direct_calls[key] = direct_call(self._signature, self._idle, *key, self.converting)
             kernel._call = kernel._direct_calls[key]
 
     def _input(self, number: int, value: Any) -> Array:

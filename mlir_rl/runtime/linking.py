@@ -10,6 +10,7 @@ import numpy as np
 
 from mlir_rl.runtime import openmp
 from mlir_rl.runtime.buffers import ALIGNMENT, Array
+from mlir_rl.runtime.builtin import builtin
 from mlir_rl.runtime.faults import Faults
 from mlir_rl.runtime.llvm import Library
 
@@ -39,19 +40,15 @@ class Code(NamedTuple):
     """Whether it ends on any arguments. A loop with a condition may not."""
 
 
-class BoundCall(NamedTuple):
-    run: Callable[[], None]
-    """Raises a `KernelError` for a bad index or a division by zero."""
-    cells: memoryview
-    places: list[int]
-    """Where in `cells` the address of each open buffer goes, before `run`."""
+BoundCall = Callable[..., None]
+"""Takes the address of each open buffer. Raises a `KernelError` for a bad index or a division by zero."""
 
 
 class LinkedCode:
     def __init__(self, code: Code, origin: str) -> None:
         self.code, self.origin = code, origin
         self._library = Library(code.objects, openmp.entry_points() if code.parallel else {}, code.aliases)
-        self._function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._library.address(CALLER))
+        self._function = self._library.address(CALLER)
         self.workspace_bytes, self.kept_bytes = sum(code.memory.workspace) + ALIGNMENT, sum(code.memory.kept)
 
     @cached_property
@@ -59,23 +56,20 @@ class LinkedCode:
         memory = np.zeros(self.kept_bytes + ALIGNMENT, np.uint8)
         return memory[-memory.ctypes.data % ALIGNMENT :][: self.kept_bytes]
 
-    def bind(self, buffers: Sequence[Array | None]) -> BoundCall:
-        """To the signature's buffers and the workspace, all dense. Buffers given as None are left open.
+    def bind(self, buffers: Sequence[Array | None], workspace: Array) -> BoundCall:
+        """To the signature's buffers, all dense. Buffers given as None are left open.
 
         All bindings share the packed weights, so they must have the same weights.
         """
-        *addresses, workspace = (0 if buffer is None else buffer.ctypes.data for buffer in buffers)
-        *slots, fault_word = accumulate(self.code.memory.workspace, initial=workspace)
+        addresses = [None if buffer is None else buffer.ctypes.data for buffer in buffers]
+        *slots, fault_word = accumulate(self.code.memory.workspace, initial=workspace.ctypes.data)
         *kept, _ = accumulate(self.code.memory.kept, initial=self.kept.ctypes.data)
-        table = np.array([*addresses, *slots, *kept, fault_word], np.uintp)
-        places = [number for number, buffer in enumerate(buffers) if buffer is None]
-        run: Callable[[], None] = partial(self._function, ctypes.c_void_p(table.ctypes.data))
-        vars(run)["kept_alive"] = (self, table, buffers)  # `run` may outlive the binding
+        run = builtin(self._function, [*addresses, *slots, *kept, fault_word], (self, buffers, workspace))
         if self.code.faults.causes:
-            run = partial(self._run_checked, run, ctypes.c_int32.from_address(int(table[-1])))
-        return BoundCall(run, table.data, places)
+            return partial(self._run_checked, run, ctypes.c_int32.from_address(fault_word))
+        return run
 
-    def _run_checked(self, run: Callable[[], None], fault: ctypes.c_int32) -> None:
-        run()
+    def _run_checked(self, run: BoundCall, fault: ctypes.c_int32, *addresses: int) -> None:
+        run(*addresses)
         if fault.value:
             raise self.code.faults.error(fault.value, self.origin)

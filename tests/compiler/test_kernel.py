@@ -164,7 +164,7 @@ def test_a_dropped_kernel_frees_its_workspace_at_once():
 def test_a_bound_call_keeps_its_code_and_buffers_alive():
     program = Program.from_text(operators.matmul(24, 20, 48).source)
     executable, result = Executable(Plan.of(program), Target(host())), aligned_empty((24, 48), np.dtype(np.float32))
-    run = executable.bind([A.copy(), B.copy(), result, aligned_empty([executable.workspace_bytes])]).run
+    run = executable.bind([A.copy(), B.copy(), result], aligned_empty([executable.workspace_bytes]))
     del executable
     gc.collect()
     run()
