@@ -5,7 +5,7 @@ import pytest
 from hypothesis import settings
 
 from mlir_rl.benchmarks import operators
-from mlir_rl.measure.spare import SPARE
+from mlir_rl.measure.spare import SPARES
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -24,7 +24,7 @@ def cache_dir(tmp_path, monkeypatch):
 @pytest.fixture(autouse=True)
 def no_spare_worker():
     yield
-    SPARE.release()
+    SPARES.release()
 
 
 @pytest.fixture(autouse=True)

@@ -31,13 +31,13 @@ BRIEF_SECONDS = 0.25
 """For each side of a comparison: as a rule, and where an answer should come at once."""
 
 
-def measurer_for(measure: str, address: str | None, leaves_spare: bool = False) -> MakeMeasurer:
+def measurer_for(measure: str, address: str | None, leaves_spares: bool = False) -> MakeMeasurer:
     if measure not in MEASURES:
         raise MlirRLError(f"measure must be {' or '.join(MEASURES)}, not {measure!r}")
     if measure == "local":
         if address:
             raise MlirRLError(f"the address {address} is for a Ray cluster; set measure to ray too")
-        return partial(LocalPool, leaves_spare=leaves_spare)
+        return partial(LocalPool, leaves_spares=leaves_spares)
     try:
         from mlir_rl.measure.ray_pool import RayPool
     except ImportError as error:

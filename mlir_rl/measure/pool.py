@@ -16,7 +16,7 @@ from mlir_rl.measure.cache import FOLDER_VARIABLE
 from mlir_rl.measure.job import Job, Measurement, WorkerError
 from mlir_rl.measure.leases import SPIN_MILLISECONDS, child_environment, pin
 from mlir_rl.measure.references import ReferenceStore
-from mlir_rl.measure.spare import SPARE
+from mlir_rl.measure.spare import SPARES
 
 WORKER_COMMAND = module_command("mlir_rl.measure.worker")
 _MOST_KILLED_STARTS = 5
@@ -43,16 +43,16 @@ class LocalPool:
         store: ReferenceStore,
         limits: Limits,
         command: Sequence[str] = WORKER_COMMAND,
-        leaves_spare: bool = False,
+        leaves_spares: bool = False,
     ) -> None:
-        """With `leaves_spare`, its first worker goes on to serve the next such pool, if that comes soon."""
+        """With `leaves_spares`, its workers go on to serve the next such pool, if that comes soon."""
         self._cores, self.workers = usable_cores(), workers or core_count()
         self._machine = machine_of(self._cores[0])
         self._command, self._setup = command, (store, limits)
         self._environment = child_environment() | _ENVIRONMENT
         fixed = self._environment | {FOLDER_VARIABLE: ""}  # a worker is told where the cache is
         conditions = (command, fixed, [*sys.path], self._cores, limits.memory_gib)  # a worker cannot raise that limit
-        self._spare_conditions = conditions if leaves_spare else None
+        self._spare_conditions = conditions if leaves_spares else None
         self._queue: SimpleQueue[tuple[Job, Future[Measurement]] | None] = SimpleQueue()
         self._lock = threading.Lock()
         self._threads: list[threading.Thread] = []
@@ -83,9 +83,10 @@ class LocalPool:
     def close(self) -> None:
         with self._lock:
             self._closed = True
-            if self._spare_conditions and not self._unfinished and (idle := self._processes.pop(0, None)):
+            while self._spare_conditions and not self._unfinished and self._processes:
+                idle = self._processes.popitem()[1]
                 idle.send(self._setup)  # so that it drops the programs' inputs
-                SPARE.keep(idle, self._spare_conditions)
+                SPARES.keep(idle, self._spare_conditions)
             processes = list(self._processes.values())
         with suppress(Empty):
             while item := self._queue.get_nowait():
@@ -139,8 +140,8 @@ class LocalPool:
 
     def _process(self, slot: int) -> Child:
         with self._lock:
-            if self._spare_conditions and not self._processes and not self._closed:
-                self._adopt(slot, SPARE.take(self._spare_conditions))
+            if self._spare_conditions and slot not in self._processes and not self._closed:
+                self._adopt(slot, SPARES.take(self._spare_conditions))
             if slot in self._processes and not self._processes[slot].is_within(_MAX_IDLE_BYTES):
                 self._processes.pop(slot).close()
             if self._closed:

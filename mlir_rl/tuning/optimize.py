@@ -20,7 +20,7 @@ from mlir_rl.machine import host
 from mlir_rl.measure.cache import cache_folder, toolchain
 from mlir_rl.measure.job import Measurement
 from mlir_rl.measure.meter import BRIEF_SECONDS, Meter, measurer_for
-from mlir_rl.measure.spare import SPARE
+from mlir_rl.measure.spare import SPARES
 from mlir_rl.process import seldom_collecting, uninterrupted
 from mlir_rl.schedule.actions.winograd import Winograd, slack_of
 from mlir_rl.schedule.schedule import Plan, Schedule
@@ -106,7 +106,7 @@ def optimize(
     limits, example = Limits.in_force(), program.load_example()
     limits.patience_seconds = min(limits.patience_seconds, _PATIENCE_SHARE * max(budget, 1))
     store = Store(cache_folder() / FOLDER_NAME, f"{toolchain()}, mlir-rl {version('mlir-rl')}")
-    make_measurer = measurer_for(measure, address, leaves_spare=True)
+    make_measurer = measurer_for(measure, address, leaves_spares=True)
     with Meter(workers=None if budget else 1, limits=limits, make_measurer=make_measurer) as meter:
         meter.check_fits(program)
         if budget:
@@ -129,7 +129,7 @@ def optimize(
             shared = store if measure == "local" else None  # a cluster's workers have disks of their own
             plan, found = chosen(program, tuned, meter, threads, 0 if tuned.interrupted else budget, shared)
     if tuned.interrupted:
-        SPARE.release()
+        SPARES.release()
     if found.detail:
         warnings.warn(found.detail, stacklevel=2)
     kernel = Kernel(plan, threads, store)

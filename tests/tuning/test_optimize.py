@@ -15,7 +15,7 @@ from mlir_rl.agent import checkpoint
 from mlir_rl.agent.agent import Agent, shipped_agent
 from mlir_rl.benchmarks import operators
 from mlir_rl.limits import Limits
-from mlir_rl.machine import host
+from mlir_rl.machine import core_count, host
 from mlir_rl.measure import spare
 from mlir_rl.measure.cache import Cache, Key
 from mlir_rl.measure.job import Measurement
@@ -39,7 +39,8 @@ def test_the_kernel_is_right_and_no_slower_than_the_root(method, threads):
     assert_close(result.kernel(A, B), A @ B)
     assert result.speedup == result.root_time_ns / result.time_ns >= 1
     assert 0 < result.measurements <= 5
-    assert len(workers()) <= 1
+    spare.SPARES.release()
+    assert not workers()
 
 
 def test_no_budget_still_gives_a_checked_schedule():
@@ -69,12 +70,21 @@ def test_first_answers_share_a_worker_unless_it_died_or_the_limits_changed(monke
         assert worker_after_an_answer() != second
 
 
-def test_a_search_leaves_one_worker_for_a_call_with_another_budget(monkeypatch):
+def test_a_search_leaves_its_workers_for_calls_with_another_budget(monkeypatch):
     monkeypatch.delenv("MLIR_RL_LIMIT_PATIENCE_SECONDS")  # its default depends on the budget
+    monkeypatch.setattr(spare, "_MOST_KEPT", core_count())
     mlir_rl.optimize(PROGRAM, 20, measurements=4)
-    (left,) = workers()
+    assert len(left := set(workers())) >= min(core_count(), 2)
     mlir_rl.optimize(PROGRAM, 0)
-    assert workers() == [left]
+    assert set(workers()) == left
+    mlir_rl.optimize(PROGRAM, 20, measurements=8, seed=1)
+    assert set(workers()) >= left
+
+
+def test_only_so_many_workers_are_left(monkeypatch):
+    monkeypatch.setattr(spare, "_MOST_KEPT", 1)
+    mlir_rl.optimize(PROGRAM, 20, measurements=4)
+    assert len(workers()) == 1
 
 
 def test_a_first_answers_worker_ends_when_no_call_follows(monkeypatch):
