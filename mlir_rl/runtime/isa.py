@@ -26,6 +26,9 @@ def description(isa: str) -> tuple[bytes, bytes]:
         return b"generic" if isa == AARCH64 else isa.encode(), b""
     # Only AMD has SSE4a, and a rare shuffle is not worth tying a kernel to one maker.
     features = call("GetHostCPUFeatures", result=c_char_p).replace(b"+sse4a", b"-sse4a")
+    # With AVX-512's bf16 extension, LLVM's vectorizer writes masked loads on which its code generator aborts.
+    # The last mention wins. The first one stays, since saved kernels may list the extension among their needs.
+    features += b",-avx512bf16" * (b"+avx512bf16" in features)
     return call("GetHostCPUName", result=c_char_p), features
 
 

@@ -169,3 +169,15 @@ def test_a_bound_call_keeps_its_code_and_buffers_alive():
     gc.collect()
     run()
     assert_close(result, A @ B)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_small_transposes_of_halves_compile(dtype):
+    """With AVX-512's bf16 extension, LLVM turned these into masked loads, and then aborted on them."""
+
+    def transposes(x):
+        return [x.permute(order).contiguous() for order in ((0, 2, 1), (1, 0, 2), (2, 1, 0))]
+
+    x = torch.arange(125).reshape(5, 5, 5).to(dtype)
+    results = mlir_rl.compile(mlir_rl.from_torch(transposes, [x]))(x)
+    assert all(torch.equal(*pair) for pair in zip(results, transposes(x), strict=True))
