@@ -59,6 +59,8 @@ class Case:
         first = self.tensors[0] if self.tensors and self.op.name in _ANY_OF_EQUALS else torch.empty(0)
         self._has_ties = len(torch.unique(first.double().nan_to_num())) < first.numel()
 
+    # On AVX-512, oneDNN's GELU and convolutions put NaNs elsewhere than PyTorch's own kernels do.
+    @torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)
     def expected(self) -> list[Tensor]:
         if self.op.name in _COMPUTED_IN_HALF and self.tensors[0].element_size() == 2:
             return [each.to(self.tensors[0].dtype) for each in self(each.float() for each in self.tensors)]
