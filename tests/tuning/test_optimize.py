@@ -39,6 +39,7 @@ def test_the_kernel_is_right_and_no_slower_than_the_root(method, threads):
     assert_close(result.kernel(A, B), A @ B)
     assert result.speedup == result.root_time_ns / result.time_ns >= 1
     assert 0 < result.measurements <= 5
+    assert len(workers()) <= min(core_count(), 4)
     spare.SPARES.release()
     assert not workers()
 
