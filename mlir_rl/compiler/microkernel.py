@@ -10,6 +10,7 @@ from mlir_rl.compiler.emitter import Emitter, Value
 from mlir_rl.compiler.memory import View
 from mlir_rl.compiler.packing import PackedLayout
 from mlir_rl.compiler.place import LoopWriter, Place
+from mlir_rl.compiler.streams import Stream
 from mlir_rl.compiler.summation import is_blocked, sum_in_blocks
 from mlir_rl.ir.compute import Compute, neutral
 from mlir_rl.ir.expr import Access, Apply, Expr
@@ -23,6 +24,7 @@ class MicrokernelWriter:
     emit: Emitter
     kernel: Microkernel
     prefetches: Sequence[Prefetch]
+    streams: Sequence[Stream]
     compute: Compute
     partials: tuple[Access, ...]
     loops: LoopWriter
@@ -78,6 +80,10 @@ class MicrokernelWriter:
             view = self.view(access, later, self._tile(later))
             assert isinstance(view, View)
             view.prefetch(view.tile.cells(sorted(access.loops)))
+        for stream in self.streams:
+            view = self.view(stream.access, place, self._tile(place))
+            assert isinstance(view, View)
+            stream.prefetch(view)
 
     def _body(self, place: Place, views: dict[Access, View | Value]) -> Body:
         """`views` gains each operand when it is first loaded."""

@@ -1,7 +1,7 @@
 """Writing a loop tree, and the producers fused into its tiles, as one MLIR function."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from hashlib import sha256
 from typing import NamedTuple
@@ -13,6 +13,7 @@ from mlir_rl.compiler.memory import StridedPointer, View, advance
 from mlir_rl.compiler.microkernel import MicrokernelWriter
 from mlir_rl.compiler.packing import PackedLayout
 from mlir_rl.compiler.place import Buffers, LoopWriter, Place
+from mlir_rl.compiler.streams import Strides, streams
 from mlir_rl.compiler.widening import retyped, widen_group
 from mlir_rl.compiler.workspace import aligned
 from mlir_rl.cost.windows import is_reloaded
@@ -24,8 +25,6 @@ from mlir_rl.schedule.tree import Copy, For, LoopTree, Node, Prefetch, Producer,
 
 _SCRATCH, _KEPT = "%scratch", "%kept"
 _POINTER = "!llvm.ptr {llvm.noalias}"
-Strides = Mapping[Tensor, tuple[int, ...] | None]
-"""Of each operand's buffer; None for one that is passed by value."""
 
 
 class Function(NamedTuple):
@@ -65,7 +64,7 @@ def write_function(group: Group, strides: Strides, target: Target) -> Function:
     }
     pairs = zip(group.interface.in_place, group.interface.outputs, strict=True)
     buffers |= {read: buffers[output] for read, output in pairs if read}
-    writer, extents = _GroupWriter(group, target), group.tree.compute.extents
+    writer, extents = _GroupWriter(group, strides, target), group.tree.compute.extents
     _TreeWriter(writer, group.tree).write_all(Place.around(extents, writer.with_parts(buffers)))
     vectorized = all(nest.vector_loop is not None for nest in group.nests)
     body = writer.emit.text()
@@ -73,8 +72,8 @@ def write_function(group: Group, strides: Strides, target: Target) -> Function:
 
 
 class _GroupWriter:
-    def __init__(self, group: Group, target: Target) -> None:
-        self.emit, self.target, self.embedded = Emitter(), target, group.embedded
+    def __init__(self, group: Group, strides: Strides, target: Target) -> None:
+        self.emit, self.strides, self.target, self.embedded = Emitter(), strides, target, group.embedded
         self.computes, self.chunks = widen_group(group.nests)
         self.scratch_bytes = self.kept_bytes = 0
 
@@ -181,6 +180,7 @@ class _TreeWriter:
             self.emit,
             self.tree.kernel,
             prefetches,
+            streams(self.tree, self.group.strides, self.group.target.machine),
             self.compute,
             self.partials,
             self.loops,
