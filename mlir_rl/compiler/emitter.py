@@ -9,10 +9,8 @@ Integer = int | str
 Condition = bool | str
 
 _Remembered = TypeVar("_Remembered")
-_KEEP_AS_WRITTEN = (
-    " {loop_annotation = #llvm.loop_annotation<vectorize = <disable = true>, interleave = <count = 1 : i32>, "
-    "unroll = <disable = true>>}"
-)
+AS_WRITTEN = "vectorize = <disable = true>, interleave = <count = 1 : i32>, unroll = <disable = true>"
+"""Hints that stop LLVM from unrolling or vectorizing a loop."""
 
 
 class Value(NamedTuple):
@@ -144,9 +142,9 @@ class Emitter:
         step: int,
         carried: Sequence[Value],
         body: Callable[[Integer, list[Value]], list[Value]],
-        keep_as_written: bool,
+        hints: str,
     ) -> list[Value]:
-        """`keep_as_written` stops LLVM from unrolling or vectorizing the loop."""
+        """`hints` are the fields of a loop annotation, which tells LLVM what to make of the loop."""
         if isinstance(start, int) and isinstance(end, int) and end - start <= step:
             return body(start, list(carried)) if end > start else list(carried)
         index, result = self.name(), self.name()
@@ -155,7 +153,8 @@ class Emitter:
         if carried:
             arguments = ", ".join(f"{new.name} = {old.name}" for new, old in zip(inner, carried, strict=True))
             header = f"{result}:{len(carried)} = {header} iter_args({arguments}) -> ({_types(carried)})"
-        with self.scope(f"{header} : i64 {{", "}" + (_KEEP_AS_WRITTEN if keep_as_written else "")):
+        annotation = hints and f" {{loop_annotation = #llvm.loop_annotation<{hints}>}}"
+        with self.scope(f"{header} : i64 {{", "}" + annotation):
             self._yield(body(index, inner))
         return _results(result, carried)
 

@@ -7,13 +7,13 @@ from hashlib import sha256
 from typing import NamedTuple
 
 from mlir_rl.compiler.cells import RegisterTile, origin_offset
-from mlir_rl.compiler.emitter import Emitter, Integer, Value
+from mlir_rl.compiler.emitter import AS_WRITTEN, Emitter, Integer, Value
 from mlir_rl.compiler.groups import Group
 from mlir_rl.compiler.memory import StridedPointer, View, advance
 from mlir_rl.compiler.microkernel import MicrokernelWriter
 from mlir_rl.compiler.packing import PackedLayout
 from mlir_rl.compiler.place import Buffers, LoopWriter, Place
-from mlir_rl.compiler.streams import Strides, streams
+from mlir_rl.compiler.streams import Strides, streaming_hints, streams
 from mlir_rl.compiler.widening import retyped, widen_group
 from mlir_rl.compiler.workspace import aligned
 from mlir_rl.cost.windows import is_reloaded
@@ -105,7 +105,8 @@ class _TreeWriter:
         self.partials = self.compute.outputs
         """Where unfinished accumulators wait while loops outside the microkernel go on."""
         self.lanes = max(2, group.target.machine.vector_bytes // tree.compute.widest_bytes)
-        self.loops = LoopWriter(self.emit, tree.compute.extents, keep_as_written=tree.kernel.vector_loop is not None)
+        hints = AS_WRITTEN if tree.kernel.vector_loop is not None else streaming_hints(tree, group.target.machine)
+        self.loops = LoopWriter(self.emit, tree.compute.extents, hints)
         self.layouts: dict[Access, PackedLayout] = {}
         self.constants: dict[Tensor, LoopTree] = {}
         """Producers that wait for the copy which alone reads them."""

@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import groupby
 
 from mlir_rl.compiler.cells import RegisterTile, power_of_two_above
-from mlir_rl.compiler.emitter import Emitter, Integer, Value
+from mlir_rl.compiler.emitter import AS_WRITTEN, Emitter, Integer, Value
 from mlir_rl.compiler.memory import CACHE_LINE, StridedPointer, View, advance, prefetch
 from mlir_rl.compiler.place import LoopWriter, Place
 from mlir_rl.ir.expr import Access, element_bytes, row_major_strides
@@ -87,7 +87,7 @@ class PackedLayout:
 
         levels = sorted(self._levels, key=lambda level: -self._stride(level.loop) * level.step)
         with self._emit.scope():
-            replace(loops, keep_as_written=True).write(self._widened(levels, loops.extents), place, [], copy)
+            replace(loops, hints=AS_WRITTEN).write(self._widened(levels, loops.extents), place, [], copy)
 
     def _stride(self, loop: int) -> int:
         return abs(self._access.flat.strides.get(loop, 1))

@@ -60,7 +60,8 @@ Step = Callable[[Integer, list[Value]], list[Value]]
 class LoopWriter:
     emit: Emitter
     extents: tuple[int, ...]
-    keep_as_written: bool
+    hints: str
+    """For LLVM, on each loop."""
 
     def write(self, levels: Sequence[For], place: Place, carried: list[Value], inner: Inner) -> list[Value]:
         if not levels:
@@ -73,7 +74,7 @@ class LoopWriter:
         return write(levels[0], place, carried, deeper)
 
     def loop(self, start: Integer, end: Integer, step: int, carried: list[Value], body: Step) -> list[Value]:
-        return self.emit.loop(start, end, step, carried, body, self.keep_as_written)
+        return self.emit.loop(start, end, step, carried, body, self.hints)
 
     def tile_at(self, level: For, place: Place, start: Integer) -> Place:
         end = self.emit.add(start, level.step)

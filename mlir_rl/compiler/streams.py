@@ -1,8 +1,4 @@
-"""Prefetching large operands that a register tile passes over a few rows at a time.
-
-Such rows lie end to end, but their loads alternate, and a CPU's own prefetcher loses track of them. A kernel that is
-bound by memory then runs at less than half its speed. Asking for the lines in the order of their addresses mends that.
-"""
+"""Helping the CPU's prefetcher along in nests that pass once over operands larger than L2."""
 
 import math
 from collections.abc import Mapping
@@ -19,9 +15,33 @@ _BYTES_AHEAD = {1: 2048, 2: 16384}
 """For each level of cache."""
 _FEWEST_BYTES = 2048
 """Rows that are shorter than this together look like one stream to the CPU."""
+_STREAMING_VECTOR_BYTES = 32
+_MOST_STREAMING_COST = 2
+"""With more instructions for each element, narrow vectors could make arithmetic the bottleneck."""
+
+
+def streaming_hints(tree: LoopTree, machine: Machine) -> str:
+    """For a flat loop of cheap arithmetic that LLVM vectorizes. Other nests get none.
+
+    LLVM would take four of the widest vectors a step. Out of main memory, a cache line a step is much faster.
+    """
+    compute, flat = tree.compute, len(tree.nodes) == 2 and [each.step for each in tree.loops] == [1]
+    if not flat or tree.site or tree.loops[0].reduction or compute.hot_cost > _MOST_STREAMING_COST:
+        return ""
+    if compute.iterations * compute.widest_bytes <= machine.caches[1]:
+        return ""
+    vector_bytes = min(_STREAMING_VECTOR_BYTES, machine.vector_bytes)
+    width, count = vector_bytes // compute.widest_bytes, CACHE_LINE // vector_bytes
+    return f"vectorize = <width = {width} : i32>, interleave = <count = {count} : i32>, unroll = <disable = true>"
 
 
 class Stream(NamedTuple):
+    """An operand that a register tile reads or writes a few whole rows at a time.
+
+    The rows lie end to end, but their loads alternate, and the CPU's prefetcher loses track of them. Out of main
+    memory, the nest then runs at less than half its speed, unless the lines are asked for in order.
+    """
+
     access: Access
     row_loop: int
     level: int

@@ -35,7 +35,7 @@ def sum_in_blocks(
     if cut is None:
         return loops.write(levels, place, zeros, update)
     steps = -(-levels[cut].trips // counts[cut])
-    blocks = _BlockWriter(loops.emit, loops.extents, loops.keep_as_written, steps, zeros, add)
+    blocks = _BlockWriter(loops.emit, loops.extents, loops.hints, steps, zeros, add)
 
     def inside(place: Place, sums: list[Value]) -> list[Value]:
         return loops.write(levels[cut + 1 :], place, sums, update)

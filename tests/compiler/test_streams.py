@@ -5,6 +5,8 @@ import mlir_rl
 from mlir_rl import Schedule
 from mlir_rl.benchmarks import operators
 from mlir_rl.compiler.op_counts import op_count_diff
+from mlir_rl.compiler.pipeline import whole_module
+from mlir_rl.ir.bindings import fresh_context
 from mlir_rl.machine import Machine, Target
 from mlir_rl.schedule.schedule import Plan
 
@@ -52,3 +54,24 @@ def test_it_changes_no_result(steps):
     a, b = torch.randint(-9, 9, (2, 1501, 777)).float()
     assert torch.equal(mlir_rl.compile(operators.row_sum(1501, 777).program, f"{SUM} {steps}")(a), a.sum(1))
     assert torch.equal(mlir_rl.compile(operators.add(1501, 777).program, f"operation_0: {steps}")(a, b), a + b)
+
+
+def is_hinted(function, count):
+    program = mlir_rl.from_torch(function, (torch.ones(count, 100),))
+    state = Plan.of(program, Schedule.parse("operation_0: flatten")).state
+    with fresh_context():
+        return "width = 8" in str(whole_module(state, TARGET))
+
+
+def test_only_a_large_flat_loop_of_cheap_arithmetic_takes_a_line_a_step():
+    assert is_hinted(torch.relu, 3000)
+    assert not is_hinted(torch.relu, 2000)
+    assert not is_hinted(torch.exp, 3000)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.uint8])
+def test_a_line_a_step_changes_no_result(dtype, capfd):
+    torch.manual_seed(0)
+    a, b = torch.randint(0, 99, (2, 1501, 3001)).to(dtype)
+    assert torch.equal(mlir_rl.compile(mlir_rl.from_torch(torch.add, (a, b)), "operation_0: flatten")(a, b), a + b)
+    assert not capfd.readouterr().err
