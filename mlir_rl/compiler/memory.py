@@ -7,9 +7,11 @@ from typing import NamedTuple
 
 from mlir_rl.compiler.cells import Cell, RegisterTile, cell_offset, origin_offset, power_of_two_above
 from mlir_rl.compiler.emitter import Emitter, Integer, Value, type_text
-from mlir_rl.ir.expr import Access, element_bytes
+from mlir_rl.ir.expr import Access, Tensor, element_bytes
 from mlir_rl.ir.index import Index, is_aligned, weighted_sum
 
+Strides = Mapping[Tensor, tuple[int, ...] | None]
+"""Of each operand's buffer; None for one that is passed by value."""
 # For each element type that memory holds as another: that type, and the ops to it and back.
 _STORED_AS = {
     "bf16": ("i16", "arith.bitcast", "arith.bitcast"),

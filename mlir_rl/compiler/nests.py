@@ -9,11 +9,11 @@ from typing import NamedTuple
 from mlir_rl.compiler.cells import RegisterTile, origin_offset
 from mlir_rl.compiler.emitter import AS_WRITTEN, Emitter, Integer, Value
 from mlir_rl.compiler.groups import Group
-from mlir_rl.compiler.memory import StridedPointer, View, advance
+from mlir_rl.compiler.memory import StridedPointer, Strides, View, advance
 from mlir_rl.compiler.microkernel import MicrokernelWriter
 from mlir_rl.compiler.packing import PackedLayout
 from mlir_rl.compiler.place import Buffers, LoopWriter, Place
-from mlir_rl.compiler.streams import Strides, streaming_hints, streams
+from mlir_rl.compiler.streams import streaming_hints, streams
 from mlir_rl.compiler.widening import retyped, widen_group
 from mlir_rl.compiler.workspace import aligned
 from mlir_rl.cost.windows import is_reloaded

@@ -14,11 +14,11 @@ from mlir_rl.compiler.builtins import add_builtins, half_types
 from mlir_rl.compiler.expansion import expand_arithmetic
 from mlir_rl.compiler.groups import Group, groups_of
 from mlir_rl.compiler.guards import insert_guards
+from mlir_rl.compiler.memory import Strides
 from mlir_rl.compiler.nests import Function, parameters_of, write_function
 from mlir_rl.compiler.outlining import outline
 from mlir_rl.compiler.placeholders import create_copy, insert_placeholders
 from mlir_rl.compiler.pointers import pointer_to, widen_booleans
-from mlir_rl.compiler.streams import Strides
 from mlir_rl.compiler.widening import widen_generic
 from mlir_rl.compiler.workspace import aligned, bytes_type, plan_memory, update_signature
 from mlir_rl.errors import CompileError

@@ -1,16 +1,13 @@
 """Helping the CPU's prefetcher along in nests that pass once over operands larger than L2."""
 
 import math
-from collections.abc import Mapping
 from typing import NamedTuple
 
-from mlir_rl.compiler.memory import CACHE_LINE, StridedPointer, View, advance, prefetch
-from mlir_rl.ir.expr import Access, Tensor, element_bytes
+from mlir_rl.compiler.memory import CACHE_LINE, StridedPointer, Strides, View, advance, prefetch
+from mlir_rl.ir.expr import Access, element_bytes
 from mlir_rl.machine import Machine
 from mlir_rl.schedule.tree import LoopTree, Prefetch
 
-Strides = Mapping[Tensor, tuple[int, ...] | None]
-"""Of each operand's buffer; None for one that is passed by value."""
 _BYTES_AHEAD = {1: 2048, 2: 16384}
 """For each level of cache."""
 _FEWEST_BYTES = 2048
@@ -70,24 +67,24 @@ def streams(tree: LoopTree, operands: Strides, machine: Machine) -> list[Stream]
     for access in dict.fromkeys((*tree.compute.inputs, *tree.compute.outputs)):
         if access.tensor not in large or access in scheduled:
             continue
-        if (row := _row_loop(tree, access, large[access.tensor])) is not None:
-            lane = access.unit_stride_loop
-            assert lane is not None
-            if _FEWEST_BYTES <= tree.kernel.sizes[row] * tree.tile[lane] * element_bytes(access.type) <= l1 // 2:
-                found.append(Stream(access, row, level))
+        if (row := _row_loop(tree, access, large[access.tensor], most_bytes=l1 // 2)) is not None:
+            found.append(Stream(access, row, level))
     return found
 
 
-def _row_loop(tree: LoopTree, access: Access, layout: tuple[int, ...]) -> int | None:
+def _row_loop(tree: LoopTree, access: Access, layout: tuple[int, ...], most_bytes: int) -> int | None:
     """The loop of the register tile's rows, if the nest passes over whole rows once and in the order of memory."""
     sizes, lane, _ = tree.kernel
     position = StridedPointer("", layout).position(access)
     strides, extents = position.strides, tree.compute.extents
     if lane is None or lane != access.unit_stride_loop or strides.get(lane) != 1 or position.digits:
         return None
-    if math.prod(extents) > math.prod(access.tensor.shape) or tree.inner_tile[lane] != extents[lane]:
+    if tree.compute.iterations > math.prod(access.tensor.shape) or tree.inner_tile[lane] != extents[lane]:
         return None
     rows = [loop for loop in strides if loop != lane and sizes[loop] > 1]
     steps = [each.step * strides.get(each.loop, 0) for each in tree.loops if each.trips > 1]
     in_order = sizes[lane] < extents[lane] and steps == sorted(steps, reverse=True)
-    return rows[0] if in_order and [strides[row] for row in rows] == [extents[lane]] else None
+    if not in_order or [strides[row] for row in rows] != [extents[lane]]:
+        return None
+    covered = sizes[rows[0]] * tree.tile[lane] * element_bytes(access.type)
+    return rows[0] if _FEWEST_BYTES <= covered <= most_bytes else None
