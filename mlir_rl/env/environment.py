@@ -245,7 +245,7 @@ class MlirRLEnv(gymnasium.Env[Observation, int]):
     @property
     def last_op(self) -> str:
         """The tag of the op that an episode visits first."""
-        return next(reversed(self._starts[self._benchmark.name].state.nests), "operation_0")
+        return next(reversed(self._starts[self._benchmark.name].state.pending), "operation_0")
 
     def begin_step(self, action: Any) -> Pending:
         """The half of `step` that never waits, so that a vector environment can measure many steps at once."""

@@ -55,7 +55,7 @@ class Draft(ABC):
 
         Those that a program's first step leads to are kept, if it has no sizes, since most episodes pass through one.
         """
-        is_first = not self.plan.schedule.steps and len(self.state.pending) == len(self.state.nests)
+        is_first = len(self.state.pending) == len(self.state.nests) and not self.plan.schedule.steps
         kind = dict if is_first and "=" not in str(transformation) else WeakValueDictionary
         known: MutableMapping[Transformation, Self] = self.kept(kind.__name__, None, kind)
         if (draft := known.get(transformation)) is None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import lru_cache, reduce
+from functools import cached_property, lru_cache, reduce
 from typing import TYPE_CHECKING
 
 from mlir_rl.errors import ScheduleError
@@ -98,7 +98,9 @@ class Plan:
     """A state together with the canonical schedule that leads to it."""
 
     state: State
-    schedule: Schedule = Schedule()
+    earlier: Schedule = Schedule()
+    latest: tuple[Step, ...] = ()
+    """The steps after `earlier`. They are held apart so that a step does not copy those of a whole network."""
     history: tuple[State, ...] = ()
     """The state before each of the current op's steps, from which another order of them can be tried."""
 
@@ -108,6 +110,10 @@ class Plan:
         for tag, transformation in schedule.steps if schedule else ():
             plan = plan.at(tag).then(transformation)
         return plan
+
+    @cached_property
+    def schedule(self) -> Schedule:
+        return Schedule(self.earlier.steps + self.latest) if self.latest else self.earlier
 
     def at(self, tag: str) -> Plan:
         """Leave ops as they are until `tag` is the current one."""
@@ -139,11 +145,11 @@ class Plan:
     def _recorded(self, step: Transformation, after: State) -> Plan:
         tag = self.state.nest.tag
         history = (*self.history, self.state) if not after.done and after.nest.tag == tag else ()
-        return Plan(after, Schedule((*self.schedule.steps, (tag, step))), history)
+        return Plan(after, self.earlier, (*self.latest, (tag, step)), history)
 
     def _reordered(self, new: Transformation, after: State) -> Plan | None:
         """With `new` sorted in among its like; None if it goes last anyway, or if the order matters here."""
-        steps, count = self.schedule.steps, 0
+        steps, count = self.latest, 0
         while new.commutes_within and count < len(self.history):
             if steps[-1 - count][1].commutes_within != new.commutes_within:
                 break
@@ -156,7 +162,7 @@ class Plan:
         run.sort(key=canonical_order)
         if run == [*played, new]:
             return None
-        plan = Plan(self.history[-count], Schedule(steps[:-count]), self.history[:-count])
+        plan = Plan(self.history[-count], self.earlier, steps[:-count], self.history[:-count])
         try:
             for step in run:
                 if step.canonical(plan.state) != step:

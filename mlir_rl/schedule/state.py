@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import pairwise
 from typing import TYPE_CHECKING
 
 from mlir_rl.ir.expr import Tensor
 from mlir_rl.ir.fusion import inlined, loop_map, reads_of, with_epilogue
 from mlir_rl.schedule.nest import Nest
+from mlir_rl.schedule.nests import Nests
 from mlir_rl.schedule.storage import Storage
 
 if TYPE_CHECKING:
@@ -22,7 +24,7 @@ class State:
     """Ops are visited last to first, so that a consumer can fuse a producer before that is scheduled."""
 
     program: Program
-    nests: dict[str, Nest]
+    nests: Nests
     """The schedulable ops whose results are still needed."""
     pending: tuple[str, ...]
     """The tags still to visit, the current one last."""
@@ -51,13 +53,13 @@ class State:
             if program.operations[tag].on_tensors
             for output in nest.compute.outputs
         }
-        return cls(program, nests, tuple(nests), dict(readers), producers, Storage.of(program))
+        return cls(program, Nests(nests), tuple(nests), dict(readers), producers, Storage.of(program))
 
     @property
     def done(self) -> bool:
         return not self.pending
 
-    @property
+    @cached_property
     def nest(self) -> Nest:
         return self.nests[self.pending[-1]]
 
@@ -77,13 +79,11 @@ class State:
 
     def with_nest(self, nest: Nest) -> State:
         """Replace a nest by one that reads the same tensors."""
-        return State(
-            self.program, self.nests | {nest.tag: nest}, self.pending, self.readers, self.producers, self.storage
-        )
+        return State(self.program, self.nests.replacing(nest), self.pending, self.readers, self.producers, self.storage)
 
     def rewired(self, changed: Iterable[Nest], removed: Iterable[str] = ()) -> State:
         """Replace, add or remove nests, and keep track of who reads what."""
-        nests, readers = self.nests.copy(), self.readers.copy()  # far quicker than dict(), once a key has been deleted
+        nests, readers = self.nests.to_dict(), self.readers.copy()
         updates: dict[str, Nest | None] = {**dict.fromkeys(removed), **{nest.tag: nest for nest in changed}}
         for tag, nest in updates.items():
             for tensor in nests[tag].compute.read_tensors if tag in nests else ():
@@ -94,7 +94,7 @@ class State:
             nests[tag] = nest
             for tensor in nest.compute.read_tensors:
                 readers[tensor] = readers.get(tensor, frozenset()) | {tag}
-        return replace(self, nests=nests, readers=readers)
+        return replace(self, nests=Nests(nests), readers=readers)
 
     def with_helper(self, nest: Nest, helper: Nest) -> State:
         """Replace the current nest, and add a new op that feeds it and is visited next."""
