@@ -106,16 +106,19 @@ def episodes(program: Program, count: int) -> None:
             cursor.choose(random.choice(cursor.choice.options))
 
 
-def seconds(work: Callable[[], object]) -> float:
-    return min(timeit.repeat(work, "import gc; gc.enable()", repeat=3, number=1))
+def seconds(*works: Callable[[], object]) -> list[float]:
+    """The least time of each. They take turns, so that a change of the host's speed does not pass for growth."""
+    turns = [[timeit.timeit(work, "import gc; gc.enable()", number=1) for work in works] for _ in range(5)]
+    return [min(times) for times in zip(*turns, strict=True)]
 
 
-def peak_bytes(work: Callable[[], object]) -> int:
+def peak_megabytes(load: Callable[[], Program]) -> float:
+    """Of loading a program and playing one episode on it."""
     tracemalloc.start()
-    work()
+    episodes(load(), 1)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    return peak
+    return peak / 1e6
 
 
 def main() -> None:
@@ -125,15 +128,16 @@ def main() -> None:
     options = parser.parse_args()
     loads = {b.name: partial(Program.from_text, str(b.source)) for b in select("models", "eval")}
     loads |= {file.name: partial(Program.from_file, file) for file in options.files}
-    print_table(("program", "loads in (s)"), [(name, f"{seconds(load):.2f}") for name, load in loads.items()])
-    figures = []
-    for length, count in ((options.layers, 10), (10 * options.layers, 1)):
-        text = chain(length)
-        load, program = partial(Program.from_text, text), Program.from_text(text)
-        memory = peak_bytes(lambda: episodes(load(), 1))  # noqa: B023
-        figures.append((seconds(load), seconds(partial(episodes, program, count)) / count, memory / 1e6))
-    titles = ("loading (s)", "an episode (s)", "Python's peak memory (MB)")
-    rows = [(t, f"{a:.3g}", f"{b:.3g}", f"{b / a:.1f}") for t, a, b in zip(titles, *figures, strict=True)]
+    times = zip(loads, seconds(*loads.values()), strict=True)
+    print_table(("program", "loads in (s)"), [(name, f"{each:.2f}") for name, each in times])
+    short, long = (partial(Program.from_text, chain(length)) for length in (options.layers, 10 * options.layers))
+    ten_short, one_long = seconds(partial(episodes, short(), 10), partial(episodes, long(), 1))
+    figures = {
+        "loading (s)": seconds(short, long),
+        "an episode (s)": [ten_short / 10, one_long],
+        "Python's peak memory (MB)": [peak_megabytes(short), peak_megabytes(long)],
+    }
+    rows = [(title, f"{a:.3g}", f"{b:.3g}", f"{b / a:.1f}") for title, (a, b) in figures.items()]
     print_table(("", f"{4 * options.layers} ops", f"{40 * options.layers} ops", "ratio"), rows)
     print_compile_times()
     print_first_answer_costs()
